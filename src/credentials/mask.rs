@@ -61,7 +61,7 @@ impl<'a> Request<'a> {
             done = span.end;
             let real = &value[span];
             if !pairs.iter().any(|(known, _)| *known == real) {
-                pairs.push((real, secrets.keep(real, &self.reach)?));
+                pairs.push((real, secrets.keep(real, &self.reach, &self.place)?));
             }
             let stand_in = pairs.iter().find(|(known, _)| *known == real);
             masked.extend(stand_in.into_iter().flat_map(|(_, stand_in)| stand_in));

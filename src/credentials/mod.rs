@@ -2,8 +2,11 @@
 //! keeps in order to use them on its behalf.
 
 mod authority;
+mod files;
 mod java;
 mod mask;
+#[cfg(target_os = "linux")]
+mod reader;
 mod secrets;
 #[cfg(test)]
 mod tests;
@@ -21,8 +24,11 @@ use anyhow::{Context, Result};
 pub use authority::Signer;
 use config_translator::policy::environment::{EnvironmentPolicy, Surroundings};
 use config_translator::settings::{CredentialMode, Settings};
+pub use files::refresh_files;
 pub use java::java_options;
 use mask::{Masked, Request};
+#[cfg(target_os = "linux")]
+pub use reader::FileReader;
 pub use secrets::{Echoes, Secrets, random_hex};
 pub use trust::{host_roots, host_trust_paths};
 
@@ -140,37 +146,27 @@ impl Prepared {
     }
 
     fn mask_files(&mut self, sources: &Sources<'_>) -> Result<()> {
-        let mut contents = BTreeMap::new();
-        for layer in sources.layers {
-            let entries = layer.credentials.files.iter();
-            for entry in entries.filter(|entry| entry.mode == CredentialMode::Mask) {
-                let request = Request::for_file(layer, entry);
-                let place = &request.place;
-                let path = sources.locate(&entry.path).context(place.clone())?;
-                let original = match (sources.read)(&path) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                    read => read.with_context(|| {
-                        format!(r#"{place}: cannot be masked; name one file, or use mode "deny""#)
-                    })?,
-                };
-                if !sources.covers {
+        let mut contents = files::Contents::new();
+        for (layer, entry) in files::entries(sources.layers) {
+            let request = Request::for_file(layer, entry);
+            let path = sources.locate(&entry.path).context(request.place.clone())?;
+            if sources.covers {
+                self.mask_file(&request, &path, sources.read, &mut contents)?;
+            } else {
+                if (sources.read)(&path).is_ok() {
                     let warning = "files cannot be masked on this system, so it is hidden";
-                    self.warnings.push(format!("{place}: {warning}"));
+                    self.warnings.push(format!("{}: {warning}", request.place));
                 }
-                // However it is spelled, a later layer masks what an earlier one has left.
-                let content = contents.entry(path.canonicalize().unwrap_or(path));
-                self.mask(
-                    content.or_insert(sources.covers.then_some(original)),
-                    &request,
-                )?;
+                self.hidden.push(path);
             }
         }
-        for (path, content) in contents {
-            match content {
-                Some(content) => self.files.push(Shown { path, content }),
-                None => self.hidden.push(path),
-            }
-        }
+        let shown = contents.into_iter().filter_map(|(path, content)| {
+            Some(Shown {
+                path,
+                content: content?,
+            })
+        });
+        self.files.extend(shown);
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! The real values behind the stand-ins, and the exchange of one for the other in headers.
 
+use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::sync::OnceLock;
 use std::{fmt, io};
@@ -34,11 +35,14 @@ pub struct Secrets {
     /// What a client has to show, where the proxy's port is open to other programs.
     pub password: Option<String>,
     pub authority: Option<Authority>,
-    kept: Vec<Secret>,
+    kept: RefCell<Vec<Secret>>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Secret {
+    /// The entry of the settings that masks it first.
+    #[serde(default)]
+    source: String,
     stand_in: String,
     real: Vec<u8>,
     /// One for each entry that masks it. A request has to be within all of them.
@@ -82,10 +86,11 @@ pub struct Echoes(Vec<(Vec<u8>, Vec<u8>)>);
 
 impl Secrets {
     /// Keeps `real` and gives its stand-in. Text that is masked already only has its reach cut.
-    pub(super) fn keep(&mut self, real: &[u8], reach: &Reach) -> Result<Vec<u8>> {
+    pub(super) fn keep(&mut self, real: &[u8], reach: &Reach, source: &str) -> Result<Vec<u8>> {
+        let kept = self.kept.get_mut();
         let inside = |secret: &&mut Secret| holds(real, secret.stand_in.as_bytes());
         let mut whole = false;
-        for secret in self.kept.iter_mut().filter(inside) {
+        for secret in kept.iter_mut().filter(inside) {
             secret.reaches.push(reach.clone());
             whole |= secret.stand_in.as_bytes() == real;
         }
@@ -93,11 +98,12 @@ impl Secrets {
             return Ok(real.to_vec());
         }
         ensure!(
-            self.kept.len() < MAX_SECRETS,
+            kept.len() < MAX_SECRETS,
             "at most {MAX_SECRETS} secrets can be masked"
         );
         let stand_in = format!("{PREFIX}{}", random_hex()?);
-        self.kept.push(Secret {
+        kept.push(Secret {
+            source: source.to_owned(),
             stand_in: stand_in.clone(),
             real: real.to_vec(),
             reaches: vec![reach.clone()],
@@ -107,16 +113,16 @@ impl Secrets {
 
     /// `text` with stand-ins for the secrets that it repeats, if it repeats any.
     pub(super) fn mask_copies(&self, text: &[u8]) -> Option<Vec<u8>> {
-        replace(text, self.distinctive())
+        replace(text, distinctive(&self.kept.borrow()))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.kept.is_empty()
+        self.kept.borrow().is_empty()
     }
 
     /// Whether some secret may go to `host` over plain HTTP.
     pub fn go_plainly_to(&self, host: &HostName, port: u16) -> bool {
-        (self.kept.iter()).any(|secret| secret.goes_to(host, port, false))
+        (self.kept.borrow().iter()).any(|secret| secret.goes_to(host, port, false))
     }
 
     /// Puts in the real value of each secret that may go to all of `hosts`.
@@ -127,8 +133,10 @@ impl Secrets {
         port: u16,
         secure: bool,
     ) -> Result<Echoes, Swollen> {
-        let due = self.kept.iter();
-        let due = due.filter(|secret| hosts.iter().all(|host| secret.goes_to(host, port, secure)));
+        let kept = self.kept.borrow();
+        let due = kept
+            .iter()
+            .filter(|secret| hosts.iter().all(|host| secret.goes_to(host, port, secure)));
         let pairs: Vec<_> = due.map(|s| (s.stand_in.as_bytes(), &s.real[..])).collect();
         let mut echoes = Echoes::default();
         if pairs.is_empty() {
@@ -164,17 +172,75 @@ impl Secrets {
     /// Masks the secrets that a response's headers repeat.
     pub fn mask_again(&self, headers: &mut HeaderMap, echoes: &Echoes) {
         let sent = echoes.0.iter().map(|(real, own)| (&real[..], &own[..]));
-        let pairs: Vec<_> = sent.chain(self.distinctive()).collect();
+        let kept = self.kept.borrow();
+        let pairs: Vec<_> = sent.chain(distinctive(&kept)).collect();
         for value in headers.values_mut() {
             let masked = replace(value.as_bytes(), pairs.iter().copied());
             set(value, masked);
         }
     }
 
-    fn distinctive(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        let long = self.kept.iter().filter(|s| s.real.len() >= DISTINCTIVE);
-        long.map(|secret| (&secret.real[..], secret.stand_in.as_bytes()))
+    /// A copy without the CA or the password.
+    pub fn of_files(&self) -> Self {
+        Self {
+            kept: self.kept.clone(),
+            ..Self::default()
+        }
     }
+
+    /// Takes on the `fresh` secrets in place of those from the same entries. One that is unchanged
+    /// keeps its placeholder, and the others take those that are left, in order. Gives each fresh
+    /// placeholder with the one that replaces it, and whether anything has changed.
+    pub(super) fn succeed(&mut self, fresh: Self) -> (Vec<(String, String)>, bool) {
+        let (kept, mut fresh) = (self.kept.get_mut(), fresh.kept.into_inner());
+        let is_refreshed = |old: &mut Secret| fresh.iter().any(|new| new.source == old.source);
+        let mut earlier: Vec<_> = kept.extract_if(.., is_refreshed).collect();
+        let (mut renamed, mut has_changed) = (Vec::new(), false);
+        let mut waiting: Vec<_> = fresh.iter_mut().collect();
+        for must_be_equal in [true, false] {
+            has_changed |= !must_be_equal && waiting.len() + earlier.len() > 0;
+            waiting.retain_mut(|new| {
+                let fits = |old: &Secret| {
+                    old.source == new.source && (!must_be_equal || old.real == new.real)
+                };
+                let Some(at) = earlier.iter().position(fits) else {
+                    return true;
+                };
+                let old = earlier.remove(at).stand_in;
+                renamed.push((std::mem::replace(&mut new.stand_in, old.clone()), old));
+                false
+            });
+        }
+        for secret in &mut fresh {
+            // A later entry may have taken an earlier one's placeholder for part of its secret.
+            let pairs = renamed
+                .iter()
+                .map(|(new, old)| (new.as_bytes(), old.as_bytes()));
+            secret.real =
+                replace(&secret.real, pairs).unwrap_or_else(|| std::mem::take(&mut secret.real));
+        }
+        kept.append(&mut fresh);
+        (renamed, has_changed)
+    }
+
+    /// The real values, for [`Self::import`].
+    pub fn export(&self) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec(&self.kept)
+    }
+
+    /// Replaces the real values.
+    pub fn import(&self, exported: impl io::Read) -> serde_json::Result<()> {
+        self.kept
+            .replace(serde_json::from_reader(io::BufReader::new(exported))?);
+        Ok(())
+    }
+}
+
+fn distinctive(kept: &[Secret]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let long = kept
+        .iter()
+        .filter(|secret| secret.real.len() >= DISTINCTIVE);
+    long.map(|secret| (&secret.real[..], secret.stand_in.as_bytes()))
 }
 
 impl fmt::Debug for Secrets {

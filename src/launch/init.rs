@@ -20,9 +20,10 @@ use super::mounts::{self, Extras};
 use super::network::{self, Layout};
 use super::signals::{Shared, Signals};
 use super::workload::{self, Start};
-use super::{descendants, namespaces, privileges, seccomp, status, terminal};
+use super::{descendants, namespaces, privileges, seccomp, status, terminal, watcher};
 use crate::channel::Channel;
 use crate::guard::{GUARDS_OWN, Guard, Setup};
+use crate::lifecycle::link::Link;
 use crate::sys;
 
 pub fn main(job: &mut Job, sidecar: Channel, signals: &Signals, ids: (Uid, Gid)) -> u8 {
@@ -129,29 +130,41 @@ fn build_namespaces(
             .map_err(|error| NoNamespaces(format!("mapping the user: {error}")))?;
     }
     mounts::isolate().map_err(|errno| NoNamespaces(format!("changing mounts: {errno}")))?;
-    let relay = hand_over(sidecar, &network::open_own(job.level == Level::Full)?)?;
+    let (to_watcher, theirs) = Link::pair()?;
+    let relay = hand_over(
+        sidecar,
+        &network::open_own(job.level == Level::Full)?,
+        Some(theirs),
+    )?;
 
     let overrides_modes = privileges::kept(&job.spec).contains(CapabilitySet::DAC_OVERRIDE);
     let may_keep_proc = job.settings.enable_weaker_nested_sandbox;
-    mounts::build(
+    let own = mounts::build(
         &job.spec,
         &Extras {
             shown: &job.prepared.files,
+            mirrors: Some(&job.mirrors),
             seals: overrides_modes,
             terminal: terminal::name(),
             may_keep_proc,
         },
     )?;
+    watcher::hand_over(&to_watcher, own, overrides_modes, None)?;
     Ok(relay)
 }
 
 fn share_namespaces(sidecar: &Channel) -> Result<Vec<SocketAddr>> {
     set_child_subreaper(Some(getpid()))?;
-    hand_over(sidecar, &network::open_shared()?)
+    hand_over(sidecar, &network::open_shared()?, None)
 }
 
-fn hand_over(sidecar: &Channel, doors: &crate::proxy::doors::Doors) -> Result<Vec<SocketAddr>> {
-    let (layout, fds) = Layout::of(doors);
+fn hand_over(
+    sidecar: &Channel,
+    doors: &crate::proxy::doors::Doors,
+    watcher: Option<Link>,
+) -> Result<Vec<SocketAddr>> {
+    let (layout, mut fds) = Layout::of(doors);
+    fds.extend(watcher.iter().map(AsFd::as_fd));
     sidecar.send(&ToSidecar::Doors(layout), &fds)?;
     Ok(network::relay_addresses(doors))
 }

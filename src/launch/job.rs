@@ -1,12 +1,13 @@
 //! All that one run needs, worked out before any process is started.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
-use config_translator::oci::{self, Walls, Workload};
+use config_translator::oci::{self, Mirror, Planner, Walls, Workload};
 use config_translator::policy::environment::Surroundings;
 use config_translator::policy::network::PROXY_ADDRESS;
 use config_translator::policy::{Context, PRIVATE_TEMP, Policy};
@@ -15,10 +16,10 @@ use oci_spec::runtime::Spec;
 use rustix::process::{getegid, geteuid};
 
 use super::level::{Level, can_copy_descriptors};
-use super::mounts::OWN_FOLDER;
+use super::mounts::{self, OWN_FOLDER};
 use super::scratch::Scratch;
-use super::{landlock, reports};
-use crate::credentials::{self, Prepared, Shown, Sources};
+use super::{landlock, reports, watcher};
+use crate::credentials::{self, FileReader, Prepared, Shown, Sources};
 use crate::guard::{Calls, Watch};
 use crate::oversight::Oversight;
 
@@ -29,6 +30,9 @@ pub struct Job {
     pub policy: Policy,
     /// Its arguments and variables are in `command` and `prepared`, as they need not be UTF-8.
     pub spec: Spec,
+    pub mirrors: BTreeMap<PathBuf, Mirror>,
+    /// Without mounts there is no watcher.
+    pub watched: Option<watcher::Start>,
     pub command: Vec<OsString>,
     pub prepared: Prepared,
     pub calls: Calls,
@@ -54,7 +58,10 @@ impl Job {
         context.hidden = std::mem::take(&mut prepared.hidden);
 
         let mut policy = Policy::new(std::slice::from_ref(&settings), &context)?;
-        policy.files.expand_reads()?;
+        let scanned = policy.files.expand_reads()?;
+        prepared.files.retain(|file| {
+            !policy.files.is_masked(&file.path) || policy.files.may_read(&file.path).allowed
+        });
         if level == Level::Unguarded {
             policy.files.expand_writes()?;
         }
@@ -67,13 +74,19 @@ impl Job {
         warnings.for_each(|warning| eprintln!("srt: {warning}"));
 
         let cwd = std::env::current_dir().context("cannot find the working directory")?;
+        let is_guarded = level != Level::Unguarded;
+        let planner = Planner::new(&policy.files, &cwd, context.home.as_deref(), is_guarded);
+        let covers = match level.has_namespaces() {
+            true => planner.plan(&policy.files, &mounts::is_read_only),
+            false => planner.stored(&policy.files),
+        };
         let workload = Workload {
             cwd,
             uid: geteuid().as_raw(),
             gid: getegid().as_raw(),
             ..Workload::default()
         };
-        let mut spec = oci::host_spec(&settings, &policy, workload, level != Level::Unguarded)?;
+        let mut spec = oci::host_spec(&settings, &policy, &covers, workload, is_guarded)?;
         match (&scratch, spec.linux_mut()) {
             (Some(scratch), Some(linux)) => {
                 scratch.show(&prepared.files)?;
@@ -103,7 +116,21 @@ impl Job {
             ?calls,
             mounts = spec.mounts().as_ref().map(Vec::len)
         );
+        let watched = level.has_namespaces().then(|| watcher::Start {
+            context: context.clone(),
+            shown: prepared
+                .files
+                .iter()
+                .map(|file| file.path.clone())
+                .collect(),
+            reader: FileReader::Own,
+            planner,
+            scanned,
+            is_guarded,
+        });
         Ok(Self {
+            mirrors: covers.mirrors,
+            watched,
             level,
             settings,
             context,

@@ -15,7 +15,7 @@ pub enum ToInit {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToSidecar {
-    /// The namespaces work. It carries the listening sockets.
+    /// The namespaces work. It carries the listening sockets, and then the link for the watcher.
     Doors(Layout),
     /// It carries the guard's channels for the proxy and for events, if there is a guard.
     Guarded,

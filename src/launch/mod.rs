@@ -21,6 +21,7 @@ mod sidecar;
 mod signals;
 pub mod status;
 pub mod terminal;
+pub mod watcher;
 mod workload;
 
 use std::ffi::OsString;

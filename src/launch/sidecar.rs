@@ -19,6 +19,7 @@ use super::level::NoNamespaces;
 use super::link::{ToInit, ToSidecar};
 use super::signals::Signals;
 use super::terminal::{self, Terminal};
+use super::watcher::Watcher;
 use super::{confine, descendants, init, namespaces, reports, status};
 use crate::channel::Channel;
 use crate::events::Reporter;
@@ -75,6 +76,7 @@ impl Drop for Init {
 pub struct Sidecar {
     // Dropped in this order: a cgroup or a folder can go only after the processes in it.
     init: Init,
+    watcher: Option<Watcher>,
     limits: Option<Limits>,
     job: Job,
     doors: Doors,
@@ -124,16 +126,24 @@ impl Sidecar {
             .as_mut()
             .map(|limits| limits.admit(pid))
             .transpose()?;
-        let (ToSidecar::Doors(layout), fds) = init.hear()? else {
+        let (ToSidecar::Doors(layout), mut fds) = init.hear()? else {
             bail!("the sandbox's first process spoke out of turn");
         };
+        let layers = std::slice::from_ref(&job.settings);
+        let watcher = job.watched.take().map(|start| {
+            let inside = fds.pop().context("too many open files")?;
+            Watcher::start(layers, start, &job.prepared.secrets, inside.into())
+        });
+        let (watcher, refreshed) = watcher.transpose()?.unzip();
         Ok(Self {
+            watcher,
             was_interrupted: false,
             init,
             limits,
             job,
             doors: Doors {
                 published,
+                refreshed,
                 ..layout.doors(fds)
             },
         })
@@ -209,16 +219,20 @@ impl Sidecar {
             .and_then(|limit| Instant::now().checked_add(limit));
         let mut timed_out = false;
         loop {
-            let own = [self.init.channel.as_fd(), signals.as_fd()]
-                .into_iter()
-                .chain(events.iter().map(AsFd::as_fd));
+            let own = [
+                self.init.channel.as_fd(),
+                signals.as_fd(),
+                self.watcher.as_ref().map_or(signals.as_fd(), AsFd::as_fd),
+            ]
+            .into_iter()
+            .chain(events.iter().map(AsFd::as_fd));
             let ready = sys::poll::wait(own.chain(proxy.wakers()), deadline)?;
-            let (own, doors) = ready.split_at(2 + usize::from(events.is_some()));
+            let (own, doors) = ready.split_at(3 + usize::from(events.is_some()));
 
             if doors.contains(&PollFlags::IN) {
                 proxy.wake().context("starting the proxy")?;
             }
-            if own.get(2).is_some_and(|ready| !ready.is_empty()) {
+            if own.get(3).is_some_and(|ready| !ready.is_empty()) {
                 events.take_if(|events| !reports::pass_on(events, reporter, true));
             }
             for (signal, from_terminal) in signals.take() {
@@ -235,6 +249,9 @@ impl Sidecar {
                 (deadline, timed_out) = (Some(Instant::now() + GRACE), true);
             }
             if own[0].is_empty() {
+                if let Some(watcher) = self.watcher.as_ref().filter(|_| !own[2].is_empty()) {
+                    return Err(watcher.failure());
+                }
                 continue;
             }
             match self.init.hear()? {
@@ -269,6 +286,6 @@ fn report_timeout() -> u8 {
 }
 
 /// A machine's first process reaps them. A container's may not.
-fn orphans_are_reaped() -> bool {
+pub fn orphans_are_reaped() -> bool {
     sys::procfs::First::Pid.is_own() == Some(true)
 }

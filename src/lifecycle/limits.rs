@@ -100,8 +100,8 @@ impl Container {
 
 /// Our own processes in the cgroup: the guard and, under systemd, the keeper.
 const WITH_KEEPER: u32 = 2;
-/// The same for a container: the guard, and the sidecar with its three threads.
-pub(super) const WITH_SIDECAR: u32 = 5;
+/// The same for a container: the guard, the watcher, and the sidecar with its three threads.
+pub(super) const WITH_SIDECAR: u32 = 6;
 
 /// `asked`, lowered to the limits of every layer, with room for `ours` more processes.
 pub(super) fn narrow(

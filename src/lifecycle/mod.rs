@@ -20,7 +20,7 @@ mod identity;
 mod init;
 mod kill;
 pub mod limits;
-mod link;
+pub mod link;
 mod namespaces;
 mod node;
 pub mod process;

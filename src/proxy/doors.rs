@@ -23,6 +23,8 @@ pub struct Doors {
     pub dns: Option<UdpSocket>,
     /// Carries [`FromGuard`] and [`ToGuard`].
     pub guard: Option<Channel>,
+    /// Each message carries a file with the secrets as they are now.
+    pub refreshed: Option<Channel>,
     /// The way in. Unlike the others, these are made outside.
     pub published: Vec<Published>,
     /// What to resolve this workload's names with, if it has files of its own.
@@ -42,7 +44,7 @@ impl Doors {
         let listeners = self.proxy.iter().chain(&self.relay).chain(published);
         (listeners.map(AsFd::as_fd))
             .chain(self.dns.iter().map(AsFd::as_fd))
-            .chain(self.guard.iter().map(AsFd::as_fd))
+            .chain(self.guard.iter().chain(&self.refreshed).map(AsFd::as_fd))
     }
 }
 

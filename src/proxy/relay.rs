@@ -61,9 +61,7 @@ impl Relay {
 
 /// Listens to one guard until it ends.
 pub fn serve(member: Rc<Member>, channel: Channel) -> io::Result<()> {
-    rustix::io::ioctl_fionbio(channel.as_fd(), true)?;
-    // It only tells when the channel is ready, for which any kind of socket will do.
-    let ready = UnixDatagram::from_std(channel.as_fd().try_clone_to_owned()?.into())?;
+    let ready = readiness(&channel)?;
     let (outbox, mut outgoing) = mpsc::unbounded_channel();
     let wanting = RefCell::default();
     let guard = Rc::new(Guard { outbox, wanting });
@@ -87,6 +85,12 @@ pub fn serve(member: Rc<Member>, channel: Channel) -> io::Result<()> {
         (member.gate.relay.guards.borrow_mut()).retain(|other| !Rc::ptr_eq(other, &guard));
     });
     Ok(())
+}
+
+/// Makes `channel` non-blocking, and gives what tells when it is ready: any kind of socket will do.
+pub fn readiness(channel: &Channel) -> io::Result<UnixDatagram> {
+    rustix::io::ioctl_fionbio(channel.as_fd(), true)?;
+    UnixDatagram::from_std(channel.as_fd().try_clone_to_owned()?.into())
 }
 
 /// Hands a connection on the relay to the request whose ticket it shows.

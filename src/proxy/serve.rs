@@ -1,11 +1,13 @@
 //! The proxy's thread, and the loops that accept at its doors.
 
+use std::fs::File;
 use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
 use config_translator::policy::network::NetworkPolicy;
 use rustix::net::{SendFlags, sockopt};
+use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{mpsc, watch};
@@ -18,6 +20,7 @@ use super::gate::Gate;
 use super::limits::IDLE;
 use super::upstream::Resolver;
 use super::{Options, dns, http, publish, relay, socks};
+use crate::channel::Channel;
 use crate::credentials::Secrets;
 use crate::events::Reporter;
 
@@ -81,12 +84,30 @@ fn open(gate: &Rc<Gate>, entrance: Entrance) -> io::Result<()> {
             publish::enter(&gate, socket, port.ports)
         })?;
     }
+    if let Some(channel) = doors.refreshed {
+        refresh_secrets(Rc::clone(&member), channel)?;
+    }
     if let Some(socket) = doors.dns {
         dns::serve(Rc::clone(&member), socket)?;
     }
     doors
         .guard
         .map_or(Ok(()), |guard| relay::serve(member, guard))
+}
+
+fn refresh_secrets(member: Rc<Member>, channel: Channel) -> io::Result<()> {
+    let ready = relay::readiness(&channel)?;
+    spawn_local(async move {
+        let receive = || channel.receive::<()>();
+        while let Ok(Some(((), files))) = ready.async_io(Interest::READABLE, receive).await {
+            for file in files.into_iter().map(File::from) {
+                if let Err(error) = member.secrets.import(file) {
+                    tracing::error!("the proxy cannot read a refreshed secret: {error}");
+                }
+            }
+        }
+    });
+    Ok(())
 }
 
 fn accept(listener: std::net::TcpListener, each: impl Fn(TcpStream) + 'static) -> io::Result<()> {

@@ -9,18 +9,35 @@ use super::check;
 
 /// Adds `flags` to the mount whose root is `mount`, and if `recursive` to every mount beneath it.
 pub fn restrict(mount: BorrowedFd<'_>, flags: MountAttrFlags, recursive: bool) -> Result<()> {
-    change(mount, flags.bits().into(), 0, recursive)
+    change(mount, flags.bits().into(), 0, 0, recursive)
 }
 
-/// Gives the same mounts a propagation type, such as `MS_SLAVE`.
+/// Makes one mount writable. The kernel refuses that for a mount from a more privileged namespace.
+pub fn make_writable(mount: BorrowedFd<'_>) -> Result<()> {
+    change(
+        mount,
+        0,
+        MountAttrFlags::MOUNT_ATTR_RDONLY.bits().into(),
+        0,
+        false,
+    )
+}
+
+/// Gives a mount, or all beneath it, a propagation type, such as `MS_SLAVE`.
 pub fn set_propagation(mount: BorrowedFd<'_>, kind: u64, recursive: bool) -> Result<()> {
-    change(mount, 0, kind, recursive)
+    change(mount, 0, 0, kind, recursive)
 }
 
-fn change(mount: BorrowedFd<'_>, set: u64, propagation: u64, recursive: bool) -> Result<()> {
+fn change(
+    mount: BorrowedFd<'_>,
+    set: u64,
+    clear: u64,
+    propagation: u64,
+    recursive: bool,
+) -> Result<()> {
     let attributes = libc::mount_attr {
         attr_set: set,
-        attr_clr: 0,
+        attr_clr: clear,
         propagation,
         userns_fd: 0,
     };

@@ -1,19 +1,25 @@
 //! The bind plan: the mounts that hide, reopen, freeze and open paths on a read-only root.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use oci_spec::runtime::Mount;
 
+use serde::{Deserialize, Serialize};
+
+use super::mirrors::{self, Mirror};
 use super::mount;
-use crate::policy::files::{FilePolicy, Layer, is_kernels};
+use crate::policy::files::{FilePolicy, Layer, is_kernels, resolve};
 
 /// What covers a hidden file. On a `nodev` mount nobody can open it, root included.
 pub const MASK: &str = "/dev/null";
 /// A mount option, also known to crun: make a symlink like the source instead of binding.
 pub const COPY_SYMLINK: &str = "copy-symlink";
+
+/// The type of a mount that shows its source through a [`Mirror`].
+pub const MIRROR: &str = "srt-mirror";
 
 /// What the file rules ask of the mount table.
 #[derive(Clone, Debug)]
@@ -22,6 +28,8 @@ pub struct Covers {
     pub root_is_writable: bool,
     /// A folder comes before what is inside it. Sources are as they were before any of this.
     pub mounts: Vec<Mount>,
+    /// What the mounts of the type [`MIRROR`] show.
+    pub mirrors: BTreeMap<PathBuf, Mirror>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,18 +37,66 @@ enum Access {
     Hidden,
     ReadOnly,
     Writable,
+    /// As the folder above, through a [`Mirror`].
+    Mirror,
+}
+
+/// Plans the mounts of one sandbox: at its start, and again whenever the host has changed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Planner {
+    /// Of each layer. They stay as they were at the start, so no later plan opens more.
+    anchors: Vec<BTreeSet<PathBuf>>,
+    cwd: PathBuf,
+    home: Option<PathBuf>,
+    guarded: bool,
+}
+
+impl Planner {
+    /// With a guard the writable area may be wider than the rules, as for a pattern or an absent path.
+    pub fn new(files: &FilePolicy, cwd: &Path, home: Option<&Path>, guarded: bool) -> Self {
+        let anchors = files.layers().iter().map(|layer| anchors(layer, guarded));
+        Self {
+            anchors: anchors.collect(),
+            cwd: cwd.to_owned(),
+            home: home.map(|home| resolve(home).path),
+            guarded,
+        }
+    }
+
+    /// The part of the plan that can be written down: no masked file, and no mirror.
+    pub fn stored(&self, files: &FilePolicy) -> Covers {
+        covers(self, files, None)
+    }
+
+    /// The whole plan for the host as it is now. `is_read_only` says whether a folder's own mount is.
+    pub fn plan(&self, files: &FilePolicy, is_read_only: &dyn Fn(&Path) -> bool) -> Covers {
+        covers(self, files, Some(is_read_only))
+    }
+
+    /// The workload's working directory.
+    pub fn cwd(&self) -> &Path {
+        &self.cwd
+    }
+
+    /// The paths that are mounted writable.
+    pub fn anchors(&self) -> impl Iterator<Item = &Path> {
+        self.anchors.iter().flatten().map(PathBuf::as_path)
+    }
 }
 
 /// Plans a mount wherever access differs from that of the folder above.
-///
-/// With a guard the writable area may be wider than the rules, as for a pattern or an absent path.
-pub fn covers(files: &FilePolicy, cwd: &Path, guarded: bool) -> Covers {
-    let anchors: Vec<_> = files
-        .layers()
-        .iter()
-        .map(|layer| anchors(layer, guarded))
-        .collect();
-    let (points, closed) = points(files, &anchors);
+fn covers(
+    planner: &Planner,
+    files: &FilePolicy,
+    is_read_only: Option<&dyn Fn(&Path) -> bool>,
+) -> Covers {
+    let Planner {
+        anchors,
+        cwd,
+        home,
+        guarded,
+    } = planner;
+    let (mut points, closed) = points(files, anchors);
     let access = |path: &Path| {
         let opens = |(layer, anchors): (&Layer, &BTreeSet<PathBuf>)| {
             let anchored = path.ancestors().any(|folder| anchors.contains(folder));
@@ -50,14 +106,30 @@ pub fn covers(files: &FilePolicy, cwd: &Path, guarded: bool) -> Covers {
             let private = layer.private.covering(path).is_some();
             !frozen && (private || (!is_kernels(path) && (anchored || layer.writes_by_default)))
         };
-        if closed.contains(path) || (!files.may_read(path).allowed && path.parent().is_some()) {
+        let is_masked = is_read_only.is_some() && files.is_masked(path);
+        if is_masked
+            || closed.contains(path)
+            || (!files.may_read(path).allowed && path.parent().is_some())
+        {
             Access::Hidden
-        } else if files.layers().iter().zip(&anchors).all(opens) {
+        } else if files.layers().iter().zip(anchors).all(opens) {
             Access::Writable
         } else {
             Access::ReadOnly
         }
     };
+    let mut mirrors = is_read_only.map_or_else(BTreeMap::new, |is_read_only| {
+        mirrors::list(files, home.as_deref(), |folder| match access(folder) {
+            Access::ReadOnly => true,
+            Access::Writable => !files.is_private(folder) && is_read_only(folder),
+            _ => false,
+        })
+    });
+    for (folder, mirror) in &mut mirrors {
+        mirror.is_read_only = access(folder) == Access::ReadOnly;
+        points.insert(folder.clone());
+        points.extend(mirror.planned.iter().map(|(name, _)| folder.join(name)));
+    }
     let root = access(Path::new("/"));
     let mut planned: Vec<(PathBuf, Access)> = Vec::new();
     let mut above: Vec<(&Path, Access)> = vec![(Path::new("/"), root)];
@@ -68,10 +140,14 @@ pub fn covers(files: &FilePolicy, cwd: &Path, guarded: bool) -> Covers {
             inherited = Access::Writable;
         }
         let wanted = access(point);
+        let mirror = mirrors
+            .contains_key(point)
+            .then(|| (point.clone(), Access::Mirror));
         if wanted == inherited {
+            planned.extend(mirror);
             continue;
         }
-        if !guarded && inherited == Access::Writable {
+        if !*guarded && inherited == Access::Writable {
             // A mount point cannot be renamed, so nothing can be moved out from under its rule.
             let between: Vec<&Path> = point
                 .ancestors()
@@ -84,11 +160,23 @@ pub fn covers(files: &FilePolicy, cwd: &Path, guarded: bool) -> Covers {
             }
         }
         planned.push((point.clone(), wanted));
+        planned.extend(mirror);
         above.push((point, wanted));
+    }
+    for (path, _) in &planned {
+        if let Some(mirror) = path.parent().and_then(|folder| mirrors.get_mut(folder))
+            && let Some(at) = mirror
+                .bound
+                .iter()
+                .position(|(name, _)| path.ends_with(name))
+        {
+            mirror.planned.push(mirror.bound.swap_remove(at));
+        }
     }
     Covers {
         root_is_writable: root == Access::Writable,
         mounts: render(files, &planned, cwd),
+        mirrors,
     }
 }
 
@@ -167,6 +255,7 @@ fn render(files: &FilePolicy, planned: &[(PathBuf, Access)], cwd: &Path) -> Vec<
         let entered = cwd.starts_with(path) || inside.any(|next| next.starts_with(path));
         mounts.push(match access {
             Access::Writable => mount("bind", path, path, "rbind rw nosuid nodev"),
+            Access::Mirror => mount(MIRROR, path, path, "ro nosuid nodev"),
             Access::ReadOnly => mount("bind", path, path, "rbind ro nosuid nodev"),
             Access::Hidden if path.metadata().is_ok_and(|status| !status.is_dir()) => {
                 mount("bind", MASK, path, "bind ro nosuid nodev noexec")
@@ -228,7 +317,8 @@ mod tests {
                 mount.destination().strip_prefix(&top).unwrap().display()
             )
         };
-        covers(&policy, &context.cwd, guarded)
+        Planner::new(&policy, &context.cwd, None, guarded)
+            .stored(&policy)
             .mounts
             .iter()
             .map(line)

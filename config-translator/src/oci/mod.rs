@@ -1,13 +1,15 @@
 //! The OCI runtime spec of a host bundle: one whose root is the host's own.
 
 mod covers;
+mod mirrors;
 mod system;
 mod walls;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-pub use covers::{COPY_SYMLINK, Covers, MASK, covers};
+pub use covers::{COPY_SYMLINK, Covers, MASK, MIRROR, Planner};
+pub use mirrors::Mirror;
 use oci_spec::runtime::{
     Capability, Linux, LinuxCapabilities, LinuxIdMapping, LinuxIdMappingBuilder, LinuxNamespace,
     LinuxNamespaceType, Mount, Process, Root, Spec, User,
@@ -48,12 +50,12 @@ pub struct Workload {
 pub fn host_spec(
     settings: &Settings,
     policy: &Policy,
+    covers: &Covers,
     workload: Workload,
     guarded: bool,
 ) -> Result<Spec, Error> {
-    let covers = covers(&policy.files, &workload.cwd, guarded);
     let mut mounts = system::mounts(&settings.devices, covers.root_is_writable)?;
-    mounts.extend(covers.mounts);
+    mounts.extend_from_slice(&covers.mounts);
     let mut root = Root::default();
     root.set_path("/".into())
         .set_readonly(Some(!covers.root_is_writable));

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 pub const PRIVATE_TEMP: &str = "/dev/srt/tmp";
 
 /// What the settings' paths are read against.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Context {
     /// The working directory.
     pub cwd: PathBuf,

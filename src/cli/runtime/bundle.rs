@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use config_translator::oci::{Workload, host_spec};
+use config_translator::oci::{Planner, Workload, host_spec};
 use config_translator::policy::environment::Surroundings;
 use config_translator::policy::network::PROXY_ADDRESS;
 use config_translator::policy::{PRIVATE_TEMP, Policy};
@@ -64,6 +64,7 @@ impl Bundle {
             let what = format!("the variable {}", name.display());
             text([name, value].join("=".as_ref()), &what)
         };
+        let covers = Planner::new(&policy.files, &context.cwd, None, true).stored(&policy.files);
         let workload = Workload {
             args: self.command,
             env: variables.into_iter().map(pair).collect::<Result<_>>()?,
@@ -71,7 +72,7 @@ impl Bundle {
             uid: rustix::process::geteuid().as_raw(),
             gid: rustix::process::getegid().as_raw(),
         };
-        let spec = host_spec(&settings, &policy, workload, true)?;
+        let spec = host_spec(&settings, &policy, &covers, workload, true)?;
         let json = serde_json::to_string_pretty(&spec)
             .with_context(|| format!("cannot put a path into {name}"))?;
         write_private(&file, &(json + "\n")).with_context(|| format!("cannot write {name}"))

@@ -1,21 +1,25 @@
 //! Carrying out a spec's mounts on the root that is already there. Nothing pivots: the root is made
 //! read-only in place, and each mount is attached on top by descriptor.
 
-mod options;
+pub mod mirror;
+pub mod options;
 mod table;
+pub mod trees;
 
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use config_translator::oci;
 use config_translator::policy::PRIVATE_TEMP;
-use config_translator::policy::files::{FilePolicy, resolve};
+use config_translator::policy::files::resolve;
 use oci_spec::runtime::{Mount, Spec};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MountPropagationFlags, mount_change};
 use table::Table;
+use trees::FilesystemId;
 
 use crate::credentials::Shown;
 use crate::sys;
@@ -27,6 +31,7 @@ pub const OWN_FOLDER: &str = "/dev/srt";
 #[derive(Default)]
 pub struct Extras<'a> {
     pub shown: &'a [Shown],
+    pub mirrors: Option<&'a BTreeMap<PathBuf, oci::Mirror>>,
     /// For a workload that overrides file modes, and so could list an empty folder of mode 0.
     /// Hidden folders are then covered by one of this process's own in `/proc`, which nothing
     /// under the workload's Landlock rules can open. So the caller must be the guard.
@@ -46,7 +51,8 @@ pub fn isolate() -> rustix::io::Result<()> {
 }
 
 /// Builds a host bundle's filesystem, after [`isolate`], and enters its working directory.
-pub fn build(spec: &Spec, extras: &Extras<'_>) -> Result<()> {
+/// Gives the filesystems that only we can write.
+pub fn build(spec: &Spec, extras: &Extras<'_>) -> Result<Vec<FilesystemId>> {
     let mut mounts = spec.mounts().clone().unwrap_or_default();
     mounts.extend(
         extras
@@ -73,8 +79,7 @@ pub fn build(spec: &Spec, extras: &Extras<'_>) -> Result<()> {
 }
 
 /// Puts the file rules on a container's finished root, and enters `cwd`.
-pub fn cover(files: &FilePolicy, cwd: &Path, extras: &Extras<'_>) -> Result<()> {
-    let covers = oci::covers(files, cwd, true);
+pub fn cover(covers: &oci::Covers, cwd: &Path, extras: &Extras<'_>) -> Result<Vec<FilesystemId>> {
     // These two stay as the engine made them.
     let mut mounts: Vec<_> = ["/dev", "/proc"]
         .map(|path| oci::mount("bind", path, path, "rbind rw"))
@@ -91,7 +96,7 @@ pub fn cover(files: &FilePolicy, cwd: &Path, extras: &Extras<'_>) -> Result<()> 
         PRIVATE_TEMP,
         "nosuid nodev mode=1777",
     ));
-    mounts.extend(covers.mounts);
+    mounts.extend_from_slice(&covers.mounts);
     apply(&mounts, &[], covers.root_is_writable, cwd, extras)
 }
 
@@ -101,7 +106,7 @@ fn apply(
     is_writable: bool,
     cwd: &Path,
     extras: &Extras<'_>,
-) -> Result<()> {
+) -> Result<Vec<FilesystemId>> {
     let doing = |mount: &Mount| format!("mounting {}", mount.destination().display());
     // Sources are taken first, while they are still writable and uncovered.
     let steps = mounts
@@ -116,9 +121,12 @@ fn apply(
 
     let mut table = Table::default();
     for (mount, step) in mounts.iter().zip(steps) {
-        table
-            .carry_out(step, mount.destination(), extras)
-            .with_context(|| doing(mount))?;
+        let is_in_place = mount.source().as_ref() == Some(mount.destination());
+        match table.carry_out(step, mount.destination(), extras) {
+            // The host is replacing it, and the watcher mounts what takes its place.
+            Err(error) if is_in_place && error.downcast_ref() == Some(&Errno::NOENT) => {}
+            done => done.with_context(|| doing(mount))?,
+        }
     }
     for path in frozen {
         table
@@ -130,7 +138,7 @@ fn apply(
             .show(index, &resolve(&file.path).path, &file.content)
             .with_context(|| format!("showing {}", file.path.display()))?;
     }
-    table
+    let own = table
         .finish(cwd)
         .context("sealing the sandbox's own folders")?;
 
@@ -145,5 +153,11 @@ fn apply(
         }
         entered => entered
             .with_context(|| format!("entering {}; start from another folder", cwd.display())),
-    }
+    }?;
+    Ok(own)
+}
+
+/// Whether the mount that holds `folder` is read-only.
+pub fn is_read_only(folder: &Path) -> bool {
+    rustix::fs::statvfs(folder).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY))
 }

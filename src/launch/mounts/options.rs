@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use config_translator::oci::{COPY_SYMLINK, MASK};
+use config_translator::oci::{COPY_SYMLINK, MASK, MIRROR};
 use oci_spec::runtime::Mount;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
@@ -18,6 +18,8 @@ pub enum Step<'a> {
     /// Hiding a file. The cover is taken from `/dev` as it will be by then.
     Mask,
     Symlink(PathBuf),
+    /// The folder that a mirror shows.
+    Mirror(OwnedFd),
     Filesystem {
         kind: &'a str,
         flags: Flags,
@@ -49,6 +51,20 @@ pub fn copy(source: &OwnedFd, flags: Flags) -> rustix::io::Result<OwnedFd> {
     Ok(tree)
 }
 
+pub fn is_mirror(mount: &Mount) -> bool {
+    mount.typ().as_deref() == Some(MIRROR)
+}
+
+/// What one of the planner's mounts binds, if it is neither a mask nor a symlink.
+pub fn bind_source(mount: &Mount) -> Option<&Path> {
+    let binds = mount
+        .options()
+        .iter()
+        .flatten()
+        .any(|option| option == "rbind");
+    mount.source().as_deref().filter(|_| binds)
+}
+
 pub fn prepare(mount: &Mount) -> Result<Step<'_>> {
     let kind = mount.typ().as_deref().unwrap_or("bind");
     let (mut flags, mut parameters, mut binds) = (Flags::empty(), Vec::new(), kind == "bind");
@@ -62,6 +78,12 @@ pub fn prepare(mount: &Mount) -> Result<Step<'_>> {
             "rw" | "private" | "rprivate" => {}
             other => parameters.push(other),
         }
+    }
+    if is_mirror(mount) {
+        return match handle(mount.destination()) {
+            Err(Errno::NOENT) => Ok(Step::Nothing),
+            folder => Ok(Step::Mirror(folder?)),
+        };
     }
     if !binds {
         return Ok(Step::Filesystem {

@@ -1,29 +1,25 @@
 //! Attaching mounts, and making the places for them in filesystems of our own.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use config_translator::oci::MASK;
-use rustix::fs::{FileType, Mode, fstat, makedev};
+use rustix::fs::{Mode, fstat};
 use rustix::io::Errno;
-use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags as Flags, MoveMountFlags, fsconfig_create,
-    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
-};
+use rustix::mount::MountAttrFlags as Flags;
 
 use super::options::{Step, copy, handle};
-use super::{Extras, OWN_FOLDER};
+use super::trees::{
+    FilesystemId, INERT, backing_file, file_mask, filesystem_id, folder_mask, is_folder, make,
+    move_onto, seal,
+};
+use super::{Extras, OWN_FOLDER, mirror};
 use crate::launch::level::WEAKER;
 use crate::sys;
-
-const INERT: Flags = Flags::MOUNT_ATTR_RDONLY
-    .union(Flags::MOUNT_ATTR_NOSUID)
-    .union(Flags::MOUNT_ATTR_NODEV)
-    .union(Flags::MOUNT_ATTR_NOEXEC);
 
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
@@ -39,10 +35,7 @@ pub struct Table {
     own: Vec<u64>,
     /// Those that become read-only once they are furnished.
     unsealed: Vec<OwnedFd>,
-}
-
-fn is_folder(fd: &OwnedFd) -> Result<bool> {
-    Ok(FileType::from_raw_mode(fstat(fd)?.st_mode).is_dir())
+    shown: HashSet<usize>,
 }
 
 impl Table {
@@ -52,28 +45,28 @@ impl Table {
             Step::Attach(tree) => self.attach(&tree, at),
             Step::Symlink(target) if self.make_parents(at)? => Ok(symlink(target, at)?),
             Step::Symlink(_) => Ok(()),
-            Step::Mask => {
-                let null = handle(Path::new(MASK))?;
-                let status = fstat(&null)?;
-                let is_device =
-                    FileType::from_raw_mode(status.st_mode) == FileType::CharacterDevice;
-                ensure!(
-                    is_device && status.st_rdev == makedev(1, 3),
-                    "{MASK} is not the null device"
-                );
-                cover(&copy(&null, INERT)?, at)
+            Step::Mirror(source) => {
+                let mirror = extras.mirrors.and_then(|all| all.get(at));
+                let mirror = mirror.context("a bundle cannot have a mirror")?;
+                let tree = mirror::make(mirror)?;
+                self.attach(&tree, at)?;
+                mirror::fill(&tree, &source, mirror)?;
+                self.own.push(fstat(&tree)?.st_dev);
+                self.unsealed.push(tree);
+                Ok(())
             }
+            Step::Mask => match extras.shown.iter().position(|file| file.path == at) {
+                Some(index) => self.show(index, at, &extras.shown[index].content),
+                None => cover(&file_mask()?, at),
+            },
             Step::Filesystem {
                 kind: "tmpfs",
                 parameters,
                 ..
-            } if parameters == ["mode=000"] => match extras.seals {
-                true => cover(
-                    &copy(&handle(&fs::canonicalize("/proc/self/map_files")?)?, INERT)?,
-                    at,
-                ),
-                false => cover(&make("tmpfs", INERT, &parameters)?, at),
-            },
+            } if parameters == ["mode=000"] => {
+                let seal = extras.seals.then(seal).transpose()?;
+                cover(&folder_mask(seal.as_ref())?, at)
+            }
             Step::Filesystem {
                 kind: "tmpfs",
                 flags,
@@ -162,16 +155,17 @@ impl Table {
         }
     }
 
-    /// Makes `content` appear at `path`, unless that is absent or hidden.
-    pub fn show(&self, index: usize, path: &Path, content: &[u8]) -> Result<()> {
+    /// Makes `content` appear at `path`, unless that is absent or hidden. It is kept in a file of
+    /// our own, which `index` names.
+    pub fn show(&mut self, index: usize, path: &Path, content: &[u8]) -> Result<()> {
         let is_new = path.starts_with(OWN_FOLDER);
-        if !is_new && !path.is_file() {
+        if !self.shown.insert(index) || (!is_new && !path.is_file()) {
             return Ok(());
         }
         let own = if is_new {
             path.to_owned()
         } else {
-            PathBuf::from(format!("{OWN_FOLDER}/.shown-{index}"))
+            backing_file(index)
         };
         ensure!(self.make_parents(&own)?, "{OWN_FOLDER} is missing");
         fs::write(&own, content)?;
@@ -183,41 +177,27 @@ impl Table {
         }
     }
 
-    /// A working directory inside a hidden folder is made there, empty.
-    pub fn finish(self, cwd: &Path) -> Result<()> {
+    /// A working directory inside a hidden folder is made there, empty. Gives
+    /// the filesystems that only we can write.
+    pub fn finish(self, cwd: &Path) -> Result<Vec<FilesystemId>> {
         if fs::metadata(cwd).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
             self.make_parents(&cwd.join("-"))
                 .context("making the working directory")?;
         }
-        let seal =
-            |tree: &OwnedFd| sys::mount::restrict(tree.as_fd(), Flags::MOUNT_ATTR_RDONLY, false);
-        Ok(self.unsealed.iter().try_for_each(seal)?)
+        let seal = |tree: &OwnedFd| {
+            sys::mount::restrict(tree.as_fd(), Flags::MOUNT_ATTR_RDONLY, false)?;
+            Ok(filesystem_id(tree)?)
+        };
+        self.unsealed.iter().map(seal).collect()
     }
 }
 
-/// What has gone since it was planned needs no cover.
+/// What has gone since it was planned needs no mask, and what the host keeps replacing gets one
+/// from the watcher.
 fn cover(tree: &OwnedFd, at: &Path) -> Result<()> {
-    match handle(at).and_then(|target| move_onto(tree, &target)) {
-        Err(Errno::NOENT) if !at.exists() => Ok(()),
-        other => Ok(other?),
-    }
-}
-
-fn move_onto(tree: &OwnedFd, target: &OwnedFd) -> rustix::io::Result<()> {
-    let by_descriptor =
-        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    move_mount(tree, "", target, "", by_descriptor)
-}
-
-fn make(kind: &str, flags: Flags, parameters: &[&str]) -> rustix::io::Result<OwnedFd> {
-    let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_set_string(&context, "source", kind)?;
-    for parameter in parameters {
-        match parameter.split_once('=') {
-            Some((key, value)) => fsconfig_set_string(&context, key, value)?,
-            None => fsconfig_set_flag(&context, *parameter)?,
-        }
-    }
-    fsconfig_create(&context)?;
-    fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)
+    const TRIES: usize = 8;
+    let mut tries = (0..TRIES).map(|_| handle(at).and_then(|target| move_onto(tree, &target)));
+    Ok(tries
+        .find(|tried| *tried != Err(Errno::NOENT))
+        .unwrap_or(Ok(()))?)
 }

@@ -130,6 +130,8 @@ impl Post {
             &[&[their_proxy.as_fd(), their_events.as_fd()], &doors[..]].concat(),
         )?;
         entry.send(sidecar)?;
+        sidecar.send(&made.watched.0, &[made.watched.1.as_fd()])?;
+        drop(made.watched);
 
         // It acts for the workload, so it takes the workload's label. It never calls `exec`.
         if let Some(profile) = program

@@ -7,23 +7,25 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
+use config_translator::oci::Planner;
 use config_translator::policy::environment::EnvironmentPolicy;
 use config_translator::policy::{Context, Policy};
 use config_translator::settings::Settings;
-use oci_spec::runtime::{LinuxNamespaceType as Kind, Process};
-use rustix::fs::{self, Gid, Mode, OFlags, Uid};
+use oci_spec::runtime::LinuxNamespaceType as Kind;
+use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
-use rustix::thread::{self, CapabilitySet, CapabilitySets};
+use rustix::thread::CapabilitySet;
 
 use super::Plan;
 use super::entry::{self, Terms};
-use crate::credentials::{self, Secrets, Shown, Sources};
+use crate::credentials::{self, FileReader, Secrets, Shown, Sources};
 use crate::guard::{Calls, Watch};
 use crate::launch::landlock::{self, Duties};
 use crate::launch::mounts::{self, Extras, OWN_FOLDER};
-use crate::launch::{network, terminal};
+use crate::launch::{network, terminal, watcher};
 use crate::lifecycle::bundle::Bundle;
+use crate::lifecycle::link::Link;
 use crate::lifecycle::program::{Program, groups};
 use crate::lifecycle::{capabilities, namespaces};
 use crate::proxy::doors::Doors;
@@ -33,6 +35,7 @@ pub struct SetUp {
     pub home: Option<PathBuf>,
     pub watch: Watch,
     pub terms: Terms,
+    pub watched: (watcher::Start, Link),
     pub secrets: Secrets,
     /// Empty for a member of a pod, which uses its owner's.
     pub doors: Doors,
@@ -57,6 +60,15 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     } else {
         variables.clone()
     };
+    let reader = match bundle.is_host() {
+        true => FileReader::Own,
+        false => FileReader::Container {
+            user: process.user().uid(),
+            group: process.user().gid(),
+            groups: groups(process).iter().map(|group| group.as_raw()).collect(),
+            capabilities: capabilities::running(process).bits(),
+        },
+    };
     let system = rustix::system::uname();
     let mut prepared = credentials::prepare(&Sources {
         layers: &layers,
@@ -69,19 +81,13 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         covers: true,
         roots: &|| plan.roots.clone(),
         hostname: Some(&system.nodename().to_string_lossy()),
-        read: &|path| {
-            if bundle.is_host() {
-                credentials::read_file(path)
-            } else {
-                read_as(process, path)
-            }
-        },
+        read: &|path| reader.read(path),
     })?;
     // A pod's later members take their names from this file, so even one that is right is covered.
     let hosts = Path::new("/etc/hosts");
     if !bundle.is_host()
         && prepared.files.iter().all(|file| file.path != hosts)
-        && let Ok(content) = read_as(process, hosts)
+        && let Ok(content) = reader.read(hosts)
     {
         prepared.files.push(Shown {
             path: hosts.into(),
@@ -99,7 +105,10 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
             .extend(crate::lifecycle::steering_paths().chain(plan.event_log.clone()));
     }
     let mut policy = Policy::new(&layers, &context)?;
-    policy.files.expand_reads()?;
+    let scanned = policy.files.expand_reads()?;
+    prepared.files.retain(|file| {
+        !policy.files.is_masked(&file.path) || policy.files.may_read(&file.path).allowed
+    });
     for warning in prepared
         .warnings
         .iter()
@@ -129,16 +138,34 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         )?;
     }
     let seals = capabilities::ceiling(process).contains(CapabilitySet::DAC_OVERRIDE);
-    mounts::cover(
-        &policy.files,
+    let outside = watcher::copy_namespace().context("copying the mount namespace")?;
+    let planner = Planner::new(&policy.files, &context.cwd, context.home.as_deref(), true);
+    let covers = planner.plan(&policy.files, &mounts::is_read_only);
+    let own = mounts::cover(
+        &covers,
         &context.cwd,
         &Extras {
             shown: &prepared.files,
+            mirrors: Some(&covers.mirrors),
             seals,
             ..Extras::default()
         },
     )?;
 
+    let (to_watcher, watchers) = Link::pair()?;
+    watcher::hand_over(&to_watcher, own, seals, Some(outside))?;
+    let watched = watcher::Start {
+        context: context.clone(),
+        shown: prepared
+            .files
+            .iter()
+            .map(|file| file.path.clone())
+            .collect(),
+        is_guarded: true,
+        planner,
+        scanned,
+        reader,
+    };
     // Watching reads costs time, so it is done for a node that keeps a log.
     let watch = if plan.event_log.is_some() {
         Watch::Refusals
@@ -178,6 +205,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         additions: entry::joined(&additions).collect(),
     };
     Ok(SetUp {
+        watched: (watched, watchers),
         policy,
         home: context.home,
         watch,
@@ -209,42 +237,6 @@ fn spare_pause(bundle: &Bundle, layers: &mut [Settings]) {
             (tls.ca_cert_path, tls.ca_key_path) = (None, None);
         }
     }
-}
-
-/// Reads a file with the workload's rights, so that masking cannot show it a file, or use one for
-/// it, that it could not have opened.
-fn read_as(process: &Process, path: &Path) -> io::Result<Vec<u8>> {
-    // There `self` is this process, with the runtime's own variables and descriptors.
-    if path.canonicalize()?.starts_with("/proc") {
-        return Err(io::Error::other("it is in /proc"));
-    }
-    let (user, own) = (process.user(), thread::capabilities(None)?);
-    let effective = capabilities::running(process);
-    let wear = |uid: Uid, gid: Gid, effective| {
-        thread::set_capabilities(None, own)?;
-        thread::set_thread_res_gid(Gid::ROOT, gid, Gid::ROOT)?;
-        thread::set_thread_res_uid(Uid::ROOT, uid, Uid::ROOT)?;
-        thread::set_capabilities(
-            None,
-            CapabilitySets {
-                effective: own.permitted & effective,
-                ..own
-            },
-        )
-    };
-    // Where this is refused, the workload keeps the same groups.
-    let _ = thread::set_thread_groups(&groups(process));
-    let worn = wear(
-        Uid::from_raw(user.uid()),
-        Gid::from_raw(user.gid()),
-        effective,
-    );
-    let content = worn
-        .map_err(io::Error::from)
-        .and_then(|()| credentials::read_file(path));
-    wear(Uid::ROOT, Gid::ROOT, own.effective)?;
-    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
-    content
 }
 
 /// libcontainer set them in the outer namespace, and has made `/proc/sys` read-only since.

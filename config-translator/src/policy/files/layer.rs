@@ -2,18 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
+use super::denials::Effect;
 use super::expand::{Sense, expand};
-use super::glob::{Glob, has_wildcard};
 use super::names::{GIT_CONFIG, GIT_HOOKS, Names};
-use super::resolve::{Resolved, resolve};
+use super::placement::{Placed, place, place_all};
+use super::resolve::resolve;
 use super::set::PathSet;
 use super::{PRIVATE_FOLDER, PROTECTED_NAME, SETTINGS_FILE, is_kernels, key};
 use crate::policy::{Context, Error, Rule, Verdict, git};
 use crate::settings::{CredentialMode, Filesystem, PathEntry, Settings};
-
-/// `PATH_MAX`.
-const MAX_ENTRY_BYTES: usize = 4096;
-const MAX_PATTERN_BYTES: usize = 512;
 
 /// One layer of a [`super::FilePolicy`].
 #[derive(Clone, Debug, Default)]
@@ -26,6 +23,8 @@ pub struct Layer {
     pub allow_write: PathSet,
     /// What cannot, whatever allows it.
     pub deny_write: PathSet,
+    /// The files that are shown with placeholders for their secrets.
+    pub masked: PathSet,
     /// The symlinks on the way to a denied path.
     pub pinned: PathSet,
     /// The symlinks on the way to an allowed path.
@@ -44,105 +43,13 @@ pub struct Layer {
     pub guards_config: bool,
     /// The denials, as a filesystem that ignores letter case sees them.
     pub(super) folded: PathSet,
+    /// What the settings hide or mask, and the symlinks on the way there.
+    pub(super) concealed: PathSet,
+    /// The places at which the kubelet prepares the next version of a concealed file.
+    pub(super) versions: PathSet,
+    /// The entries that deny, kept so that their symlinks can be followed again.
+    pub(super) denials: Vec<(Placed, Effect)>,
     pub(super) warnings: Vec<String>,
-}
-
-/// An entry with its symlinks followed as far as its first wildcard.
-struct Placed {
-    at: Resolved,
-    pattern: Option<String>,
-    rule: Rule,
-}
-
-fn place(entry: &PathEntry, key: &'static str, context: &Context) -> Result<Vec<Placed>, Error> {
-    let fault = |problem: &str| Error::new(key, &entry.path, problem);
-    if entry.path.len() > MAX_ENTRY_BYTES || entry.path.contains('\0') {
-        return Err(fault("a path has at most 4096 bytes, and none is NUL"));
-    }
-    let (start, mut rest) = context
-        .anchor(&entry.path)
-        .ok_or_else(|| fault("HOME is not set, so ~ means nothing"))?;
-    let placed = |path: &str, pattern: Option<&str>| Placed {
-        at: resolve(&start.join(path)),
-        pattern: pattern.map(str::to_owned),
-        rule: Rule::entry(key, entry.path.as_str()),
-    };
-    if !entry.literal {
-        // A rule covers what is inside its path anyway.
-        rest = if rest == "**" {
-            ""
-        } else {
-            rest.trim_end_matches("/**")
-        };
-    }
-    let names: Vec<&str> = rest
-        .split('/')
-        .filter(|name| !matches!(*name, "" | "."))
-        .collect();
-    let first = names
-        .iter()
-        .position(|name| !entry.literal && has_wildcard(name));
-    let Some((base, pattern)) = first.map(|first| names.split_at(first)) else {
-        return Ok(vec![placed(rest, None)]);
-    };
-    if pattern.contains(&"..") || pattern.join("/").len() > MAX_PATTERN_BYTES {
-        return Err(fault(
-            "after its first wildcard a pattern has at most 512 bytes, and no \"..\"",
-        ));
-    }
-    let mut all = vec![placed(&base.join("/"), Some(&pattern.join("/")))];
-    // Whoever writes `app/[id]` for a folder of that name means that folder.
-    let bracketed = names
-        .iter()
-        .rposition(|name| name.contains('[') && !name.contains(['*', '?']));
-    if let Some((base, pattern)) = bracketed.map(|last| names.split_at(last + 1))
-        && start.join(base.join("/")).symlink_metadata().is_ok()
-    {
-        let pattern = pattern.join("/");
-        all.push(match has_wildcard(&pattern) {
-            true => placed(&base.join("/"), Some(&pattern)),
-            false => placed(rest, None),
-        });
-    }
-    Ok(all)
-}
-
-fn place_all(
-    entries: &[PathEntry],
-    key: &'static str,
-    context: &Context,
-) -> Result<Vec<Placed>, Error> {
-    let mut all = Vec::new();
-    for entry in entries {
-        all.extend(place(entry, key, context)?);
-    }
-    Ok(all)
-}
-
-impl Placed {
-    fn literal(path: &Path, rule: Rule) -> Self {
-        Self {
-            at: resolve(path),
-            pattern: None,
-            rule,
-        }
-    }
-
-    fn allow(self, set: &mut PathSet) {
-        match self.pattern {
-            Some(pattern) => set
-                .globs
-                .push((Glob::new(self.at.path, &pattern), self.rule)),
-            None => set.insert(self.at.path, self.rule),
-        }
-    }
-
-    fn deny(mut self, set: &mut PathSet, pinned: &mut PathSet) {
-        for link in self.at.links.drain(..) {
-            pinned.insert(link, self.rule.clone());
-        }
-        self.allow(set);
-    }
 }
 
 impl Layer {
@@ -166,13 +73,13 @@ impl Layer {
         }
         layer.add_denials(settings, files, context)?;
         for source in context.sources.iter().filter(|_| !off || hides_sources) {
-            let set = if hides_sources {
-                &mut layer.deny_read
+            let effect = if hides_sources {
+                Effect::Hide
             } else {
-                &mut layer.deny_write
+                Effect::Freeze
             };
-            Placed::literal(&context.cwd.join(source), Rule::bare(SETTINGS_FILE))
-                .deny(set, &mut layer.pinned);
+            let rule = Rule::bare(SETTINGS_FILE);
+            layer.add_denial(Placed::literal(&context.cwd.join(source), rule), effect);
         }
         layer.add_grants(settings, files, context)?;
         let mut names = Names::new(
@@ -196,12 +103,7 @@ impl Layer {
             layer.guards_config = !names.lifts(GIT_CONFIG) && !files.allow_git_config;
             layer.names = Some(names);
             for (at, rule) in super::hidden_git::targets(&layer, context.home.as_deref())? {
-                Placed {
-                    at,
-                    pattern: None,
-                    rule,
-                }
-                .deny(&mut layer.deny_write, &mut layer.pinned);
+                layer.deny_found(at, rule, Effect::Freeze);
             }
         }
         layer.folded.add_folded(&layer.deny_write);
@@ -215,12 +117,13 @@ impl Layer {
         context: &Context,
     ) -> Result<(), Error> {
         let mut hidden = place_all(&files.deny_read, key::DENY_READ, context)?;
-        let mut frozen = place_all(&files.deny_write, key::DENY_WRITE, context)?;
+        let frozen = place_all(&files.deny_write, key::DENY_WRITE, context)?;
+        let mut masked = Vec::new();
         for file in &settings.credentials.files {
             let placed = place(&file.path.as_str().into(), "credentials.files", context)?;
             match file.mode {
                 CredentialMode::Deny => hidden.extend(placed),
-                CredentialMode::Mask => frozen.extend(placed),
+                CredentialMode::Mask => masked.extend(placed),
             }
         }
         let tls = settings.network.tls_terminate.as_ref();
@@ -233,11 +136,14 @@ impl Layer {
         }
         let secrets = context.hidden.iter();
         hidden.extend(secrets.map(|path| Placed::literal(path, Rule::bare("credentials.files"))));
-        for placed in hidden {
-            placed.deny(&mut self.deny_read, &mut self.pinned);
-        }
-        for placed in frozen {
-            placed.deny(&mut self.deny_write, &mut self.pinned);
+        for (entries, effect) in [
+            (hidden, Effect::Hide),
+            (masked, Effect::Mask),
+            (frozen, Effect::Freeze),
+        ] {
+            entries
+                .into_iter()
+                .for_each(|placed| self.add_denial(placed, effect));
         }
         Ok(())
     }
@@ -289,7 +195,7 @@ impl Layer {
                 match placed.at.links.iter().find(planted) {
                     None => {
                         self.approaches.extend_from_slice(&placed.at.links);
-                        placed.allow(set);
+                        placed.add_to(set);
                     }
                     Some(link) => self.warnings.push(format!(
                         "{} is left out: a command could have planted the symlink {link:?}. List {:?} instead if you mean it",
@@ -308,46 +214,23 @@ impl Layer {
         Ok(())
     }
 
-    /// Replaces the read patterns by the paths that they match now.
-    pub(super) fn expand_reads(&mut self) -> Result<(), Error> {
-        let denied = expand(&std::mem::take(&mut self.deny_read.globs), Sense::Denies)?;
-        let allowed = expand(&std::mem::take(&mut self.allow_read.globs), Sense::Allows)?;
-        for (at, rule) in allowed {
-            // At equal depth a literal outranks a pattern.
-            if self.deny_read.exactly(&at.path).is_none() {
-                self.allow_read.insert(at.path, rule);
-            }
-        }
-        for (at, rule) in denied {
-            Placed {
-                at,
-                pattern: None,
-                rule,
-            }
-            .deny(&mut self.deny_read, &mut self.pinned);
-        }
-        Ok(())
-    }
-
-    /// Replaces the write patterns and the protected names likewise.
+    /// Replaces the write patterns and the protected names by the paths that they match now.
     pub(super) fn expand_writes(&mut self) -> Result<(), Error> {
-        for (at, rule) in expand(&std::mem::take(&mut self.allow_write.globs), Sense::Allows)? {
+        for (at, rule) in expand(std::mem::take(&mut self.allow_write.globs), Sense::Allows)? {
             self.allow_write.insert(at.path, rule);
         }
-        let mut denied = expand(&std::mem::take(&mut self.deny_write.globs), Sense::Denies)?;
+        let mut denied = expand(std::mem::take(&mut self.deny_write.globs), Sense::Denies)?;
         denied.extend(super::existing::protected(self));
         for (at, rule) in denied {
-            Placed {
-                at,
-                pattern: None,
-                rule,
-            }
-            .deny(&mut self.deny_write, &mut self.pinned);
+            self.deny_found(at, rule, Effect::Freeze);
         }
         Ok(())
     }
 
     pub(super) fn may_read(&self, path: &Path) -> Verdict {
+        if let Some(rule) = self.hiding_copy(path) {
+            return Verdict::deny(rule.clone());
+        }
         let Some((denial, rule)) = self.deny_read.closest(path) else {
             return Verdict::allow(Rule::bare(key::DENY_READ));
         };

@@ -2,12 +2,15 @@
 //!
 //! Every question takes an absolute path with no symlink in it, as [`resolve`] gives.
 
+mod copies;
+mod denials;
 mod existing;
 mod expand;
 mod glob;
 mod hidden_git;
 mod layer;
 mod names;
+mod placement;
 mod resolve;
 mod set;
 #[cfg(test)]
@@ -15,8 +18,10 @@ mod tests;
 
 use std::path::Path;
 
+pub use copies::looks_temporary;
+pub use denials::Scanned;
 pub use existing::{links_in, protected_in};
-pub use expand::existing_matches;
+pub use expand::{Match, Scanner, existing_matches};
 pub(crate) use glob::class_ranges;
 pub use glob::{Glob, has_wildcard};
 pub use layer::Layer;
@@ -97,12 +102,7 @@ impl FilePolicy {
             .map(String::as_str)
     }
 
-    /// Replaces each read pattern by what it matches now, since a mount can hide only that.
-    pub fn expand_reads(&mut self) -> Result<(), Error> {
-        self.layers.iter_mut().try_for_each(Layer::expand_reads)
-    }
-
-    /// Does the same to the write patterns and the protected names, for a sandbox that has no guard.
+    /// Replaces write patterns and protected names by what they match now, for a sandbox with no guard.
     pub fn expand_writes(&mut self) -> Result<(), Error> {
         self.layers.iter_mut().try_for_each(Layer::expand_writes)
     }

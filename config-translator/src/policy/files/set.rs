@@ -44,6 +44,33 @@ impl PathSet {
         self.literals.entry(path.into()).or_insert(rule);
     }
 
+    pub(super) fn insert_glob(&mut self, glob: Glob, rule: Rule) {
+        self.globs.push((glob, rule));
+    }
+
+    pub(super) fn remove(&mut self, path: &Path) -> Option<Rule> {
+        self.literals.remove(path.as_os_str())
+    }
+
+    /// Removes `path` if `rule` is what names it.
+    pub(super) fn remove_if(&mut self, path: &Path, rule: &Rule) {
+        if self.exactly(path) == Some(rule) {
+            self.remove(path);
+        }
+    }
+
+    /// The entries without wildcards, and the folders in which the others start.
+    pub fn starts(&self) -> impl Iterator<Item = &Path> {
+        let literals = self.literals().map(|(path, _)| path);
+        literals.chain(self.globs().map(|(glob, _)| glob.base()))
+    }
+
+    /// The rule that names or matches `path` itself, and not just a folder above it.
+    pub(super) fn naming(&self, path: &Path) -> Option<&Rule> {
+        let ((depth, _), rule) = self.closest(path)?;
+        (depth == path.components().count()).then_some(rule)
+    }
+
     /// The rule that names exactly `path`.
     pub fn exactly(&self, path: &Path) -> Option<&Rule> {
         self.literals.get(path.as_os_str())

@@ -24,6 +24,7 @@ use crate::credentials::Secrets;
 use crate::events::{Log, Recorder, Scope};
 use crate::launch::confine;
 use crate::launch::network::Layout;
+use crate::launch::watcher::Watcher;
 use crate::lifecycle::identity::{Identity, Process};
 use crate::lifecycle::link::{Link, Listener};
 use crate::lifecycle::state::{Container, Status};
@@ -98,6 +99,7 @@ struct Sidecar<'a> {
     /// `resources.timeout`, which counts from the start of the program.
     timeout: Option<Duration>,
     is_host: bool,
+    watcher: Watcher,
 }
 
 impl<'a> Sidecar<'a> {
@@ -146,13 +148,18 @@ impl<'a> Sidecar<'a> {
         let ((layout, secrets), fds) = first.receive::<(Layout, Secrets)>()?;
         let (guard, events, doors) = channels(fds)?;
         let entry = Entry::receive(first)?;
+        let (start, mut inside) = first.receive()?;
+        let inside = inside
+            .pop()
+            .context("the sidecar has too many open files")?;
+        let (watcher, refreshed) = Watcher::start(&layers, start, &secrets, inside.into())?;
         let mut reports = vec![events];
         if let Some(owner) = owner {
             let (ours, theirs) = Channel::pair()?;
             control::ask(
                 owner,
                 &Request::Join(Box::new(Member { secrets, names })),
-                &[guard.as_fd(), theirs.as_fd()],
+                &[guard.as_fd(), theirs.as_fd(), refreshed.as_fd()],
             )?
             .wait()?;
             reports.push(ours);
@@ -160,6 +167,7 @@ impl<'a> Sidecar<'a> {
             proxy.serve(
                 Doors {
                     guard: Some(guard),
+                    refreshed: Some(refreshed),
                     published,
                     ..layout.doors(doors)
                 },
@@ -189,6 +197,7 @@ impl<'a> Sidecar<'a> {
             recorder,
             reports,
             timeout,
+            watcher,
             is_host,
         })
     }

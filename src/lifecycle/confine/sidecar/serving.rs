@@ -44,9 +44,14 @@ impl Sidecar<'_> {
         let (mut starting, mut began) = (Some(first), None);
         let reporter = self.recorder.reporter();
         loop {
-            let own = [self.init.as_fd(), self.control.as_fd(), tether.as_fd()]
-                .into_iter()
-                .chain(self.reports.iter().map(AsFd::as_fd));
+            let own = [
+                self.init.as_fd(),
+                self.control.as_fd(),
+                tether.as_fd(),
+                self.watcher.as_fd(),
+            ]
+            .into_iter()
+            .chain(self.reports.iter().map(AsFd::as_fd));
             let own: Vec<_> = own.chain(starting.map(AsFd::as_fd)).collect();
             let count = own.len();
             let deadline = began
@@ -86,6 +91,9 @@ impl Sidecar<'_> {
             if !ready[0].is_empty() || !ready[2].is_empty() || !is_guarded {
                 return Ok(());
             }
+            if !ready[3].is_empty() {
+                return Err(self.watcher.failure());
+            }
             if !ready[1].is_empty() {
                 match self.control.accept() {
                     Ok(link) => self
@@ -106,13 +114,14 @@ impl Sidecar<'_> {
                 link.send(&pod::rules(&self.plan.layers), &[self.outer.as_fd()])
             }
             (Request::Join(member), fds) => {
-                let (guard, events, _) = channels(fds)?;
+                let (guard, events, mut rest) = channels(fds)?;
                 // A member that is paused loses events, rather than stalling the pod's proxy.
                 rustix::io::ioctl_fionbio(&events, true)?;
                 let reporter: Reporter = Arc::new(move |act| drop(events.send(&act, &[])));
                 self.proxy.serve(
                     Doors {
                         guard: Some(guard),
+                        refreshed: rest.pop().map(Into::into),
                         names: member.names,
                         ..Doors::default()
                     },
