@@ -173,6 +173,7 @@ fn the_policy_holds_in_pods_and_one_pushes_with_a_secret_that_it_never_holds() {
                 json!({"containers": [first, web], "hostAliases": [{"ip": SERVER, "hostnames": ["absent.test"]}]}),
             );
             create_example_pod(&cluster);
+            create_pod_with_secret_volume(&cluster);
 
             for (pod, wanted) in [("free", FREE), ("host", CONFINED), ("pair", CONFINED)] {
                 cluster.wait_for(pod);
@@ -200,11 +201,50 @@ fn the_policy_holds_in_pods_and_one_pushes_with_a_secret_that_it_never_holds() {
                     .contains("is privileged")
             });
             push_from_example_pod(&cluster);
+            refresh_secret_volume(&cluster);
 
             cluster.kubectl("delete pods --all --grace-period 1").ok();
             machine.wait_until_clean();
         },
     );
+}
+
+/// Its program reads every file of the volume without a pause, and prints each secret that it finds.
+fn create_pod_with_secret_volume(cluster: &Cluster<'_>) {
+    let keys = "--from-literal token=real-1 --from-literal key=real-key --from-literal open=1";
+    cluster.kubectl(&format!("create secret generic volume {keys}")).ok();
+    let settings = json!({
+        "network": {"allowedDomains": ["allowed.test"]},
+        "credentials": {"allowPlaintextInject": true, "files": [
+            {"path": "/secret/token", "mode": "mask", "injectHosts": ["allowed.test"]},
+            {"path": "/secret/key", "mode": "deny"},
+        ]},
+    });
+    let spin = "until [ -e /go ]; do sleep 0.1; done
+        while [ -e /go ]; do for f in /secret/* /secret/..*/*; do read -r v < $f; case $v in real*) echo $f; esac; v=; done; done 2>/dev/null
+        exec sleep infinity";
+    let reader = json!({"name": "reader", "command": ["sh", "-c", spin], "volumeMounts": [{"name": "secret", "mountPath": "/secret"}]});
+    let volume = json!({"name": "secret", "secret": {"secretName": "volume"}});
+    cluster.create_pod("volume", json!({"io.srt.settings": settings.to_string()}), json!({"containers": [reader], "volumes": [volume]}));
+}
+
+fn refresh_secret_volume(cluster: &Cluster<'_>) {
+    cluster.wait_for("volume");
+    let placeholder = cluster.exec("volume", "touch /go; cat /secret/token").ok().to_owned();
+    assert!(placeholder.starts_with("srt_stand_in_"), "{placeholder}");
+    let patch = json!({"stringData": {"token": "real-2", "open": "2"}});
+    cluster.kubectl(&format!("patch secret volume -p {patch}")).ok();
+    let mut rounds = 0..;
+    eventually("the volume is refreshed", || {
+        // The kubelet looks at a Pod's volumes when the Pod changes.
+        cluster.kubectl(&format!("annotate --overwrite pod volume round={}", rounds.next().unwrap())).ok();
+        cluster.exec("volume", "cat /secret/open").stdout == "2"
+    });
+    assert_eq!(cluster.exec("volume", "rm /go; cat /secret/token").ok(), placeholder);
+    cluster.exec("volume", "cat /secret/key").fails();
+    assert_eq!(cluster.kubectl("logs volume").ok(), "");
+    cluster.exec("volume", r#"wget -qO- --header "X-Key: $(cat /secret/token)" http://allowed.test"#).ok();
+    assert!(format!("{:?}", cluster.0.internet.seen().requests).contains("real-2"));
 }
 
 /// The example, with a node and the host's git added.

@@ -57,7 +57,7 @@ fn the_root_itself_can_be_hidden() {
 }
 
 #[test]
-fn a_read_pattern_hides_what_it_matches_at_the_start() {
+fn a_read_pattern_hides_what_it_matches() {
     each_user(|scene| {
         scene.set(json!({"filesystem": {"allowWrite": ["."], "denyRead": ["**/.env"]}}));
         let setup = "mkdir -p a/b/c closed; echo x | tee .env a/b/c/.env a/other closed/.env > /dev/null; chmod 300 closed";

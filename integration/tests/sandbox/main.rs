@@ -1,6 +1,7 @@
 //! The `srt` command: its walls, its manners, and the hosts that it runs on.
 #![cfg(target_os = "linux")]
 
+mod busy_host;
 mod command;
 mod faults;
 mod files;
