@@ -51,7 +51,7 @@ pub fn git_config(bytes: &[u8]) {
             || ["core.pager", "core.sshcommand", "core.editor"].contains(&&*entry.key())
     };
     let running = |file| git::parse(file).map(|all| Vec::from_iter(all.into_iter().filter(runs)));
-    if git::judge_change(old, new).is_ok() {
+    if git::judge_change(old, new, git::Scope::Mirror).is_ok() {
         assert_eq!(running(old), running(new));
     }
     let entries = git::parse(new).unwrap_or_default();

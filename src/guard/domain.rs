@@ -2,13 +2,12 @@
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::rc::Rc;
 
 use config_translator::policy::Policy;
+use config_translator::policy::git::PathCache;
 use serde::{Deserialize, Serialize};
 
-use super::files::Survey;
 use crate::channel::Channel;
 use crate::events::Act;
 
@@ -27,8 +26,6 @@ pub enum Watch {
 pub struct Setup {
     /// With its read patterns expanded.
     pub policy: Policy,
-    /// Where git's global configuration is.
-    pub home: Option<PathBuf>,
     /// The other end is the proxy's `Doors::guard`.
     pub proxy: Channel,
     /// The addresses of the proxy's `Doors::relay`.
@@ -44,14 +41,13 @@ pub struct Domain {
     pub parent: Option<Rc<Domain>>,
     /// Its file rules include those of the domains around it.
     pub policy: Policy,
-    pub home: Option<PathBuf>,
     pub proxy: Channel,
     pub relay: Vec<SocketAddr>,
     events: Channel,
     pub watch: Watch,
     /// It has no namespaces of its own, so others use its loopback and show in its `/proc`.
     pub shares_namespaces: bool,
-    pub survey: RefCell<Survey>,
+    pub git_paths: RefCell<PathCache>,
     /// Of its rules, by [`weight_of`].
     pub weight: usize,
 }
@@ -87,13 +83,12 @@ impl Domain {
             parent: None,
             weight: weight_of(&setup.policy, 0),
             policy: setup.policy,
-            home: setup.home,
             proxy: setup.proxy,
             relay: setup.relay,
             events: setup.events,
             watch: setup.watch,
             shares_namespaces,
-            survey: RefCell::default(),
+            git_paths: RefCell::default(),
         }
     }
 

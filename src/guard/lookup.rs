@@ -244,7 +244,7 @@ impl Request<'_> {
         }
         let path = self.state.procfs.name_of(folder).unwrap_or_default();
         if fstatfs(folder)?.f_type != PROC_SUPER_MAGIC {
-            self.survey_around(&path.join(name))?;
+            self.scan_around(&path.join(name))?;
             return Ok(Some(Link::Text(text?.into_bytes())));
         }
         let (process, thread) = (self.status()?.field("Tgid").to_owned(), self.caller.number);

@@ -17,7 +17,7 @@ use std::{fmt, io};
 pub use builder::Builder;
 pub use child::{Child, Output, annotate};
 pub use command::Command;
-use config_translator::policy::files::resolve;
+use config_translator::policy::files::{FilePolicy, resolve};
 use config_translator::policy::network::{HostName, NetworkPolicy};
 use config_translator::policy::{self, Policy};
 use config_translator::settings::Settings as Keys;
@@ -143,24 +143,18 @@ impl Sandbox {
 
     /// Whether a command could read `path`. A relative one starts at the workspace.
     pub fn may_read(&self, path: impl AsRef<Path>) -> Verdict {
-        Verdict::new(
-            &self
-                .state()
-                .policy
-                .files
-                .may_read(&self.locate(path.as_ref())),
-        )
+        self.ask(path.as_ref(), FilePolicy::may_open_to_read)
     }
 
-    /// Whether a command could write to `path`.
+    /// Whether a command could write anything it likes to `path`. It looks at the disk as the
+    /// guard would, so the targets of `core.hooksPath` and of protected symlinks are refused too.
     pub fn may_write(&self, path: impl AsRef<Path>) -> Verdict {
-        Verdict::new(
-            &self
-                .state()
-                .policy
-                .files
-                .may_write(&self.locate(path.as_ref())),
-        )
+        self.ask(path.as_ref(), FilePolicy::may_open_to_write)
+    }
+
+    fn ask(&self, path: &Path, question: fn(&FilePolicy, &Path) -> policy::Verdict) -> Verdict {
+        let (path, files) = (self.0.workspace.join(path), &self.state().policy.files);
+        Verdict::new(&files.as_started(|files| question(files, &path)))
     }
 
     /// Whether the lists allow `host`. The callback is not asked, and the name is not resolved.

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::git;
+
 /// `TMPDIR` in a Linux sandbox that has mounts of its own.
 pub const PRIVATE_TEMP: &str = "/dev/srt/tmp";
 
@@ -21,15 +23,19 @@ pub struct Context {
     pub private: Vec<PathBuf>,
     /// An engine built the filesystem, so a layer with no `filesystem` section leaves it alone.
     pub container: bool,
+    /// Where the host's git looks for its configuration.
+    pub git: git::Environment,
 }
 
 impl Context {
     /// For a Linux sandbox with mounts of its own.
     pub fn new(cwd: PathBuf, home: Option<PathBuf>) -> Self {
         let private = [PRIVATE_TEMP, "/dev/shm", "/dev/pts", "/dev/mqueue"];
+        let home = home.filter(|home| home.is_absolute());
         Self {
+            git: git::Environment::new(&cwd, home.as_deref(), |_| None),
             cwd,
-            home: home.filter(|home| home.is_absolute()),
+            home,
             sources: Vec::new(),
             hidden: Vec::new(),
             private: private.map(PathBuf::from).into(),
@@ -37,9 +43,17 @@ impl Context {
         }
     }
 
-    /// With this process's working directory and home folder.
+    /// With this process's working directory, home folder and environment.
     pub fn current() -> io::Result<Self> {
-        Ok(Self::new(std::env::current_dir()?, std::env::home_dir()))
+        Ok(Self::new(std::env::current_dir()?, std::env::home_dir()).with_own_environment())
+    }
+
+    /// Takes what this process's variables say about git's configuration.
+    #[must_use]
+    pub fn with_own_environment(mut self) -> Self {
+        let variable = |name: &str| std::env::var_os(name);
+        self.git = git::Environment::new(&self.cwd, self.home.as_deref(), variable);
+        self
     }
 
     /// Splits a path as the settings write it into the folder that it starts from and the rest.

@@ -3,7 +3,7 @@
 use integration::{Run, Scene, User, each_user, require};
 use serde_json::json;
 
-const REPOSITORY: &str = "git init -q -b main .; echo a > a; git add a; git commit -qm a";
+pub const REPOSITORY: &str = "git init -q -b main .; echo a > a; git add a; git commit -qm a";
 
 #[test]
 fn everyday_git_works() {
@@ -269,7 +269,7 @@ fn a_worktree_that_a_nested_sandbox_names_is_guarded_at_once() {
 }
 
 #[test]
-fn a_submodule_with_the_name_of_a_git_folder_is_surveyed() {
+fn a_submodule_with_the_name_of_a_git_folder_is_scanned() {
     each_user(|scene| {
         for name in ["logs", "logs/app"] {
             scene.refuses(
@@ -294,14 +294,12 @@ fn a_config_that_leads_to_too_many_files_is_refused_and_can_be_removed() {
         scene.inside(&script(50_000)).fails().says("git hooks");
         scene.outside("mv p r/.git").ok();
         scene.inside("touch r/file").fails().says("too many files");
-        scene
-            .inside("touch elsewhere && rm r/.git && touch r/file")
-            .ok();
+        scene.inside("rm r/.git && touch elsewhere r/file").ok();
     });
 }
 
 #[test]
-fn swamping_the_survey_unguards_nothing() {
+fn swamping_the_scanner_unguards_nothing() {
     let swamp = r#"
 import os
 for n in range(830):

@@ -3,6 +3,9 @@
 
 mod fidelity;
 mod git;
+mod git_config;
+mod git_references;
 mod names;
 mod races;
 mod sockets;
+mod verdicts;

@@ -8,6 +8,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use config_translator::policy::files::{has_wildcard, key};
+use config_translator::policy::git::PathCache;
 use config_translator::policy::network::HostName;
 use config_translator::policy::{Context, Policy};
 use config_translator::settings::{Addition, PathEntry, Settings, amend, read_file};
@@ -49,9 +50,10 @@ impl Learn {
             .map_err(|error| anyhow::anyhow!("{origin}: {error}"))?;
 
         let (mut wanted, mut left) = (BTreeSet::new(), Left::new());
+        let mut cache = PathCache::default();
         for log in &self.logs {
             read_log(log, |event| {
-                match need(&event, &before, &context) {
+                match need(&event, &before, &context, &mut cache) {
                     Ok(question) => wanted.extend(question),
                     Err(why) => {
                         let act = format!("{} {}", event.operation, event.target);
@@ -74,8 +76,9 @@ impl Learn {
             .filter_map(|one| addition(one, &context))
             .for_each(|one| one.apply(&mut trial));
         let after = Policy::new(&[trial], &context)?;
+        let mut cache = PathCache::default();
         wanted.retain(|question| {
-            let verdict = question.ask(&after);
+            let verdict = question.ask(&after, &mut cache);
             if !verdict.allowed {
                 left.insert(question.to_string(), verdict.rule.to_string());
             }
@@ -99,7 +102,12 @@ impl Learn {
 }
 
 /// What an event needs allowed, if anything, or else why it is not to be.
-fn need(event: &Event, policy: &Policy, context: &Context) -> Result<Option<Question>, String> {
+fn need(
+    event: &Event,
+    policy: &Policy,
+    context: &Context,
+    cache: &mut PathCache,
+) -> Result<Option<Question>, String> {
     if event.allowed {
         return Ok(None);
     }
@@ -107,7 +115,9 @@ fn need(event: &Event, policy: &Policy, context: &Context) -> Result<Option<Ques
         return Err("too many to record; run again with these settings".to_owned());
     }
     let question = question(event).ok_or_else(|| "no entry could name it exactly".to_owned());
-    let passes = question.as_ref().is_ok_and(|one| one.ask(policy).allowed);
+    let passes = question
+        .as_ref()
+        .is_ok_and(|one| one.ask(policy, cache).allowed);
     if !GRANTS.contains(&event.rule.key.as_str()) {
         // A host that the lists allow may have been refused for its address, or for one request.
         let lifted = passes && event.operation == Operation::FileRead;

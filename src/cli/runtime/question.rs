@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::ValueEnum;
 use config_translator::policy::files::resolve;
+use config_translator::policy::git::PathCache;
 use config_translator::policy::network::HostName;
 use config_translator::policy::{Policy, Verdict};
 
@@ -24,10 +25,10 @@ pub enum Question {
 }
 
 impl Question {
-    pub fn ask(&self, policy: &Policy) -> Verdict {
+    pub fn ask(&self, policy: &Policy, cache: &mut PathCache) -> Verdict {
         match self {
             Self::Read(path) => policy.files.may_read(path),
-            Self::Write(path) => policy.files.may_write(path),
+            Self::Write(path) => policy.files.may_write_with(cache, path),
             Self::Socket(path) => policy.files.may_connect_unix(path),
             Self::Host(host, Some(port)) => policy.network.may_connect(host, *port),
             Self::Host(host, None) => policy.network.may_resolve(host),
@@ -90,8 +91,10 @@ impl Explain {
                 .map_or((&*loaded.context.cwd, &*self.target), |(start, rest)| {
                     (start, rest.as_ref())
                 });
-            resolve(&start.join(rest)).path
+            start.join(rest)
         };
+        let (written, files) = (path(), &loaded.policy.files);
+        let path = || resolve(&written).path;
         let text = self.target.to_string_lossy();
         let question = match self.kind {
             Kind::Read => Question::Read(path()),
@@ -99,7 +102,11 @@ impl Explain {
             Kind::Connect if text.starts_with(['/', '.', '~']) => Question::Socket(path()),
             Kind::Connect => host(&text)?,
         };
-        let verdict = question.ask(&loaded.policy);
+        let verdict = match question {
+            Question::Read(_) => files.as_started(|files| files.may_open_to_read(&written)),
+            Question::Write(_) => files.as_started(|files| files.may_open_to_write(&written)),
+            _ => question.ask(&loaded.policy, &mut PathCache::default()),
+        };
         let event = Event::new(Act::new(question.operation(), question.target(), &verdict));
         let rule = match (&event.rule.entry, &event.fix) {
             (None, Some(fix)) if fix.key == event.rule.key => {

@@ -25,7 +25,7 @@ pub const DRAFT_SLOTS: Range<u32> = 1008..1024;
 /// The guard does not hear of `close`, so the oldest is dropped.
 const MAX_DRAFTS: usize = 32;
 /// For the content of all drafts together.
-const MAX_BYTES: usize = 4 * MAX_CONFIG_BYTES;
+const MAX_BYTES: usize = MAX_CONFIG_BYTES;
 const MAX_PIECES: usize = 1024;
 
 pub struct Draft {

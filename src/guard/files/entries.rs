@@ -4,6 +4,7 @@ use rustix::fs::{AtFlags, FileType, Mode, Stat, mkdirat, mknodat, symlinkat, unl
 use rustix::io::{Errno, Result};
 
 use super::Change;
+use super::git::is_symlink_probe;
 use crate::guard::calls::At;
 use crate::guard::lookup::Entry;
 use crate::guard::request::{DONE, Reply, Request};
@@ -44,9 +45,7 @@ impl Request<'_> {
         let entry = self.vacancy_at(at)?;
         self.make(&entry, FileType::Directory, || {
             mkdirat(&entry.folder, &entry.name, Mode::from_raw_mode(mode))
-        })?;
-        self.domain.survey.borrow_mut().note(entry.path, Vec::new());
-        Ok(DONE)
+        })
     }
 
     pub(in crate::guard) fn make_node(&mut self, at: At, mode: u32, device: u32) -> Result<Reply> {
@@ -73,9 +72,13 @@ impl Request<'_> {
             .filter(|target| !target.is_empty())
             .ok_or(Errno::NOENT)?;
         let entry = self.vacancy_at(at)?;
-        self.make(&entry, FileType::Symlink, || {
-            symlinkat(target, &entry.folder, entry.spelled())
-        })
+        let act = || symlinkat(&target, &entry.folder, entry.spelled());
+        if !is_symlink_probe(&entry.path, &target) {
+            return self.make(&entry, FileType::Symlink, act);
+        }
+        self.permit_entry(&entry, Change::Probe)?;
+        self.confirm()?;
+        act().map(|()| DONE)
     }
 
     pub(in crate::guard) fn remove(&mut self, at: At, flags: u32) -> Result<Reply> {

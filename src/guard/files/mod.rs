@@ -4,25 +4,25 @@ mod attributes;
 mod drafts;
 mod entries;
 mod git;
-mod look;
 mod moves;
 mod open;
 mod reads;
-mod survey;
+mod scans;
+mod watcher;
 
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
-use config_translator::policy::files::{UNLISTED, protected_name};
+use config_translator::policy::files::{Change, UNLISTED, protected_name};
 use config_translator::policy::git::is_dot_git;
 use config_translator::policy::{Rule, Verdict};
 pub use drafts::DRAFT_SLOTS;
 use git::Judged;
 pub use open::Opening;
-use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags, StatxFlags, accessat, statx};
+use rustix::fs::{Access, AtFlags, CWD, StatxFlags, accessat, statx};
 use rustix::io::{Errno, Result};
-pub use survey::Survey;
 
 use super::domain::{Domain, Watch};
 use super::lookup::Entry;
@@ -41,6 +41,9 @@ pub struct Memory {
     /// that moment. All others count as older than the sandbox, even if the host made them since.
     made: HashMap<FileId, u64>,
     drafts: Vec<drafts::Draft>,
+    watcher: RefCell<watcher::Watcher>,
+    /// The root without the mounts that hide paths, and a path that leads to it.
+    unmasked: Option<(OwnedFd, PathBuf)>,
 }
 
 fn file_id(folder: BorrowedFd<'_>, path: &Path) -> Result<FileId> {
@@ -53,25 +56,6 @@ fn file_id(folder: BorrowedFd<'_>, path: &Path) -> Result<FileId> {
         found.stx_btime.tv_sec,
         found.stx_btime.tv_nsec,
     ))
-}
-
-/// What a call would do at one path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
-    Make(FileType),
-    /// Something that exists gets this name, by a link or a rename.
-    Arrive(FileType),
-    Write,
-    /// Mode, owner or extended attributes.
-    Attributes(FileType),
-    /// It gets a second name, through which it could be written.
-    Alias,
-    Remove,
-    /// It is renamed.
-    Leave,
-    /// The folder that holds it, this many levels up, is renamed.
-    CarriedFrom(usize),
-    CarriedTo(FileType),
 }
 
 impl Request<'_> {
@@ -106,7 +90,7 @@ impl Request<'_> {
             self.remember_made(entry.folder.as_fd(), entry.name.as_ref());
         }
         if let Some(worktree) = entry.path.parent().filter(|_| is_dot_git(&entry.path)) {
-            self.forget_beneath(&[worktree]);
+            self.update_caches(|cache| cache.rescan(worktree));
         }
     }
 
@@ -144,6 +128,7 @@ impl Request<'_> {
             Change::Make(kind) | Change::Arrive(kind) => {
                 Ok(self.vet_if_completed(entry, kind)?.or(judged))
             }
+            Change::Remove | Change::Leave => self.vet_if_dismantled(entry).map(|()| judged),
             _ => Ok(judged),
         }
     }
@@ -151,24 +136,24 @@ impl Request<'_> {
     fn permit(&mut self, path: &Path, change: Change) -> Result<Option<Judged>> {
         let domain = self.domain.clone();
         let files = &domain.policy.files;
-        let verdict = files.may_change(path, &|bearer| self.is_old(bearer));
-        if !verdict.allowed
-            && (change != Change::Make(FileType::Directory) || !files.may_pave(path))
-        {
+        let verdict = self.ask(|host, _| host.judge_by_name(path, change));
+        if !verdict.allowed {
             return Err(self.refuse(path, verdict.rule));
         }
         if files.is_private(path) {
             return Ok(None);
         }
-        self.survey_around(path)?;
-        let is_link = matches!(change, Change::Make(kind) | Change::Arrive(kind) | Change::CarriedTo(kind) if kind == FileType::Symlink);
-        let refusal = (files
-            .denial_ignoring_case(path)
-            .filter(|_| ignores_case(path))
-            .cloned())
-        .or_else(|| is_link.then(|| files.rule_through(path)).flatten())
-        .or_else(|| self.surveyed_rule(path, change, is_link));
-        let judged = refusal.map_or_else(|| self.git_rule(path, change), Err);
+        self.scan_around(path)?;
+        let mut judged = self.ask(|host, cache| host.judge_on_disk(cache, path, change));
+        // Not every cause of a finding is watched: a mode, a lease, or a change on another machine.
+        if judged.is_err()
+            && let Some(origin) =
+                self.ask(|_, cache| Some(cache.forbidding(files, path, change)?.0.to_owned()))
+        {
+            domain.git_paths.borrow_mut().rescan(&origin);
+            self.scan_around(path)?;
+            judged = self.ask(|host, cache| host.judge_on_disk(cache, path, change));
+        }
         let judged = judged.map_err(|rule| self.refuse(path, rule))?;
         if domain.watch == Watch::Everything
             && !matches!(
@@ -180,29 +165,4 @@ impl Request<'_> {
         }
         Ok(judged)
     }
-}
-
-/// Whether a folder above `path` may ignore letter case. Only those known not to are trusted.
-fn ignores_case(path: &Path) -> bool {
-    /// ext4, f2fs, tmpfs, btrfs, XFS and overlayfs.
-    const EXACT: [u32; 6] = [
-        0xef53,
-        0xf2f5_2010,
-        0x0102_1994,
-        0x9123_683e,
-        0x5846_5342,
-        0x794c_7630,
-    ];
-    const CASEFOLD: u32 = 0x4000_0000;
-    path.ancestors().skip(1).any(|folder| {
-        let Ok(folder) =
-            rustix::fs::open(folder, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())
-        else {
-            return rustix::fs::lstat(folder).err() != Some(Errno::NOENT);
-        };
-        let exact = rustix::fs::fstatfs(&folder)
-            .is_ok_and(|found| u32::try_from(found.f_type).is_ok_and(|kind| EXACT.contains(&kind)));
-        !exact
-            || rustix::fs::ioctl_getflags(&folder).is_ok_and(|flags| flags.bits() & CASEFOLD != 0)
-    })
 }

@@ -139,13 +139,15 @@ impl Request<'_> {
             }
         }
         if exchanges || kind(&moved) == FileType::Directory {
-            self.forget_beneath(&[
-                &from.path,
-                to.path
-                    .parent()
-                    .filter(|_| is_dot_git(&to.path))
-                    .unwrap_or(&to.path),
-            ]);
+            self.update_caches(|cache| {
+                cache.note_move(&from.path, &to.path);
+                if exchanges {
+                    cache.note_move(&to.path, &from.path);
+                }
+                if let Some(worktree) = to.path.parent().filter(|_| is_dot_git(&to.path)) {
+                    cache.rescan(worktree);
+                }
+            });
         }
         Ok(DONE)
     }
@@ -162,6 +164,7 @@ impl Request<'_> {
                     (&from.path, &to.path),
                     1,
                 )?;
+                request.vet_carried((&from.path, &to.path), FileType::Directory, 0)?;
                 request.vet_if_moved(from, to)
             })?;
         }
@@ -189,10 +192,10 @@ impl Request<'_> {
         (from, to): (&Path, &Path),
         depth: usize,
     ) -> Result<()> {
-        self.survey_around(&from.join("*"))?;
+        self.scan_around(&from.join("*"))?;
         let watched = |path: &Path| {
             self.domain.policy.files.watches_beneath(path)
-                || self.domain.survey.borrow().found_beneath(path)
+                || self.domain.git_paths.borrow().has_beneath(path)
         };
         if !watched(from) && !watched(to) {
             return Ok(());
@@ -206,6 +209,7 @@ impl Request<'_> {
             let (from, to) = (from.join(&name), to.join(&name));
             self.permit(&from, Change::CarriedFrom(depth))?;
             self.permit(&to, Change::CarriedTo(found))?;
+            self.vet_carried((&from, &to), found, depth)?;
             if found == FileType::Socket
                 && let Some(status) = peek(&folder, &name)?
             {

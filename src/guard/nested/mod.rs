@@ -156,7 +156,6 @@ impl Request<'_> {
         )?;
         let setup = Setup {
             policy,
-            home: asked.context().home,
             proxy,
             relay: asked.relay,
             events,

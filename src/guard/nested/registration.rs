@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, anyhow, ensure};
-use config_translator::policy::{Context, Policy};
+use config_translator::policy::{Context, Policy, git};
 use config_translator::settings::Settings;
 use rustix::io::Errno;
 use rustix::net::sockopt::socket_type;
@@ -28,6 +28,9 @@ pub struct Registration {
     sources: Vec<OsString>,
     hidden: Vec<OsString>,
     private: Vec<OsString>,
+    /// An older release sends none.
+    #[serde(default)]
+    git: Option<git::Environment>,
     pub(super) relay: Vec<SocketAddr>,
     pub(super) watch: Watch,
 }
@@ -68,6 +71,7 @@ impl Registration {
             sources: names(&context.sources),
             hidden: names(&context.hidden),
             private: names(&context.private),
+            git: Some(context.git.clone()),
             relay,
             watch,
         }
@@ -85,9 +89,9 @@ impl Registration {
         )?)
     }
 
-    pub(super) fn context(&self) -> Context {
+    fn context(&self) -> Context {
         let paths = |names: &[OsString]| names.iter().map(PathBuf::from).collect();
-        Context {
+        let mut context = Context {
             sources: paths(&self.sources),
             hidden: paths(&self.hidden),
             private: paths(&self.private),
@@ -95,7 +99,9 @@ impl Registration {
                 PathBuf::from(&self.cwd),
                 self.home.as_ref().map(PathBuf::from),
             )
-        }
+        };
+        context.git = self.git.clone().unwrap_or(context.git);
+        context
     }
 
     /// Puts this process and its future children under the policy. Returns the sidecar's ends of

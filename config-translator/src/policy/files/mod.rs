@@ -2,6 +2,7 @@
 //!
 //! Every question takes an absolute path with no symlink in it, as [`resolve`] gives.
 
+mod change;
 mod existing;
 mod expand;
 mod glob;
@@ -15,6 +16,7 @@ mod tests;
 
 use std::path::Path;
 
+pub use change::Change;
 pub use existing::{links_in, protected_in};
 pub use expand::existing_matches;
 pub(crate) use glob::class_ranges;
@@ -63,6 +65,8 @@ pub fn is_kernels(path: &Path) -> bool {
 #[derive(Clone, Debug, Default)]
 pub struct FilePolicy {
     layers: Vec<Layer>,
+    /// Of whoever started each sandbox.
+    git: Vec<git::Environment>,
 }
 
 impl FilePolicy {
@@ -73,6 +77,7 @@ impl FilePolicy {
             .map(|settings| Layer::new(settings, context, hides_sources));
         Ok(Self {
             layers: layers.collect::<Result<_, _>>()?,
+            git: vec![context.git.clone()],
         })
     }
 
@@ -81,6 +86,7 @@ impl FilePolicy {
     pub fn narrowed(&self, inner: Self) -> Self {
         Self {
             layers: self.layers.iter().cloned().chain(inner.layers).collect(),
+            git: self.git.iter().cloned().chain(inner.git).collect(),
         }
     }
 
@@ -117,19 +123,6 @@ impl FilePolicy {
     /// Whether `path` may be read.
     pub fn may_read(&self, path: &Path) -> Verdict {
         self.every_layer(|layer| layer.may_read(path))
-    }
-
-    /// Whether a sandbox that started now could write to `path` at will.
-    pub fn may_write(&self, path: &Path) -> Verdict {
-        let verdict = self.may_change(path, &|bearer| bearer.symlink_metadata().is_ok());
-        if !verdict.allowed || self.is_private(path) {
-            return verdict;
-        }
-        match git::Part::of(path) {
-            Some((_, git::Part::Hook)) if self.guards_hooks() => Verdict::deny(git::HOOKS),
-            Some((_, git::Part::Config)) if self.guards_config() => Verdict::deny(git::CONFIG),
-            _ => verdict,
-        }
     }
 
     /// Whether `path` may be made, changed or removed, git's files aside. `is_old` says whether
@@ -212,6 +205,16 @@ impl FilePolicy {
         self.layers.iter().any(|layer| !layer.deny_read.is_empty())
     }
 
+    /// Where the host's git looks for its configuration.
+    pub fn git_environments(&self) -> &[git::Environment] {
+        &self.git
+    }
+
+    /// Whether any of git's files are guarded at `path`.
+    pub fn guards_git(&self, path: &Path) -> bool {
+        (self.guards_hooks() || self.guards_config()) && !self.is_private(path)
+    }
+
     /// Whether git's hooks are guarded.
     pub fn guards_hooks(&self) -> bool {
         self.layers.iter().any(|layer| layer.guards_hooks)
@@ -232,7 +235,7 @@ impl FilePolicy {
         self.layers.iter().all(|layer| layer.sockets.is_none())
     }
 
-    fn names(&self) -> impl Iterator<Item = &Names> {
+    pub(super) fn names(&self) -> impl Iterator<Item = &Names> {
         self.layers.iter().filter_map(|layer| layer.names.as_ref())
     }
 

@@ -1,77 +1,98 @@
-//! Which keys of a repository's configuration a workload may change.
+//! What each key of a repository's configuration can make git do.
 
-use std::collections::HashSet;
+use super::config::Entry;
 
-use super::config::{Entry, parse};
-use crate::policy::network::HostName;
-
-/// Sections and their names that run no program and name no file. `*` stands for any name, and
-/// after a section for any subsection.
-const HARMLESS: [(&str, &str); 29] = [
+/// Sections and their names that run no program, name no file and discard nothing. `*` stands for
+/// any name, and after a section for any subsection.
+const HARMLESS: [(&str, &str); 27] = [
     ("advice", "*"),
     ("branch", "*"),
+    ("branch.*", "*"),
     ("color", "*"),
-    ("commit", "gpgsign verbose"),
+    ("color.*", "*"),
+    ("commit", "verbose"),
     (
         "core",
-        "abbrev autocrlf bare commitgraph compression eol filemode ignorecase logallrefupdates longpaths multipackindex precomposeunicode preloadindex quotepath repositoryformatversion safecrlf sharedrepository sparsecheckout sparsecheckoutcone symlinks untrackedcache whitespace",
+        "abbrev autocrlf commitgraph compression eol filemode longpaths multipackindex precomposeunicode preloadindex quotepath repositoryformatversion safecrlf sparsecheckout sparsecheckoutcone untrackedcache whitespace",
     ),
     ("diff", "algorithm renames"),
     (
         "extensions",
-        "objectformat partialclone preciousobjects relativeworktrees worktreeconfig",
+        "objectformat relativeworktrees worktreeconfig",
     ),
     ("feature", "manyfiles"),
-    ("fetch", "prune prunetags"),
-    ("gc", "auto autodetach"),
+    ("gc", "autodetach"),
     ("http", "postbuffer"),
     ("index", "sparse version"),
     ("init", "defaultbranch"),
     ("lfs", "repositoryformatversion"),
     ("lfs.*", "access locksverify"),
     ("log", "date decorate"),
-    ("maintenance", "auto"),
     ("merge", "conflictstyle ff"),
     ("pull", "ff rebase"),
     ("push", "autosetupremote default followtags"),
-    ("rebase", "autosquash autostash updaterefs"),
-    ("receive", "denycurrentbranch denynonfastforwards"),
+    ("rebase", "autosquash autostash"),
     (
         "remote.*",
-        "fetch followremotehead gh-resolved mirror partialclonefilter promisor prune push skipdefaultupdate tagopt",
+        "followremotehead gh-resolved partialclonefilter promisor skipdefaultupdate tagopt",
     ),
     ("rerere", "autoupdate enabled"),
     ("status", "branch short showuntrackedfiles"),
-    ("submodule", "active recurse"),
+    ("submodule", "active"),
     (
         "submodule.*",
         "active branch fetchrecursesubmodules ignore shallow",
     ),
-    ("tag", "gpgsign"),
     ("user", "*"),
 ];
 
-/// What else must hold for a change to be harmless. Each item has the key that brought it.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Needs {
-    /// The hosts of new URLs.
-    pub hosts: Vec<(String, HostName, u16)>,
-    /// New values of `core.worktree`, which is where the host's git would write files.
-    pub worktrees: Vec<(String, Vec<u8>)>,
+/// A kind of repository. Each may be given all that the ones before it may.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// One that is older than the sandbox.
+    #[default]
+    Any,
+    /// One that the sandbox made, which holds none of the user's work.
+    New,
+    /// One that the sandbox made and that is bare, as `git clone --mirror` makes it.
+    Mirror,
+    /// None.
+    Nowhere,
 }
 
-enum Kind {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
     Harmless,
     Url,
     Worktree,
+    Bare,
+    /// It keeps git from discarding something, so only a new repository may lose it.
+    Safeguard,
+    /// It can be removed, but added only in this scope.
+    Risky(Scope),
+    /// It cannot be added, removed or moved.
     Other,
 }
 
-fn kind(entry: &Entry) -> Kind {
+/// A spelling that is not known here is neither true nor false, and so never the safe value.
+pub(super) fn boolean(entry: &Entry) -> Option<bool> {
+    let value = entry.value.as_deref().unwrap_or(b"true");
+    match &value.to_ascii_lowercase()[..] {
+        b"true" | b"yes" | b"on" | b"1" => Some(true),
+        b"false" | b"no" | b"off" | b"0" | b"" => Some(false),
+        _ => None,
+    }
+}
+
+pub(super) fn kind(entry: &Entry) -> Kind {
     let value = entry.value.as_deref().unwrap_or_default();
     let scope = match entry.subsection {
-        Some(_) => format!("{}.*", entry.section),
-        None => entry.section.clone(),
+        Some(_) => format!("{:.16}.*", entry.section),
+        None => format!("{:.16}", entry.section),
+    };
+    let safe_if = |safe, otherwise| match boolean(entry) == Some(safe) {
+        true => Kind::Safeguard,
+        false => Kind::Risky(otherwise),
     };
     match (scope.as_str(), entry.name.as_str()) {
         // Wherever git takes a remote's name, it takes a URL too.
@@ -81,9 +102,35 @@ fn kind(entry: &Entry) -> Kind {
         | ("extensions", "partialclone")
         | ("remote", "pushdefault") => Kind::Url,
         ("core", "worktree") => Kind::Worktree,
+        ("core", "bare") => Kind::Bare,
+        ("remote.*", "fetch") => fetch_refspec(value),
+        ("remote.*", "push") => push_refspec(value),
+        // These delete a remote's branches, or the user's own tags.
+        ("remote.*", "mirror") | ("remote.*" | "fetch", "prunetags") => {
+            safe_if(false, Scope::Mirror)
+        }
+        // These drop refs or objects, or carry a command over to other branches and checkouts.
+        ("remote.*" | "fetch", "prune")
+        | ("gc" | "maintenance", "auto")
+        | ("rebase", "updaterefs")
+        | ("submodule", "recurse") => safe_if(false, Scope::New),
+        ("core", "logallrefupdates") if value == b"always" => Kind::Safeguard,
+        ("receive", "denycurrentbranch") if value == b"refuse" => Kind::Safeguard,
+        ("core", "logallrefupdates")
+        | ("extensions", "preciousobjects")
+        | ("receive", "denycurrentbranch" | "denynonfastforwards") => safe_if(true, Scope::New),
+        // Signing runs the user's own program, with a key that may be named by its file.
+        ("commit" | "tag", "gpgsign") if boolean(entry) == Some(false) => Kind::Harmless,
+        ("commit" | "tag", "gpgsign") | ("user", "signingkey") => Kind::Risky(Scope::New),
+        // `git init` sets these. Later they would open the repository to other users, or mislead
+        // the checks that keep a checkout from overwriting files.
+        ("core", "ignorecase" | "sharedrepository" | "symlinks") => Kind::Risky(Scope::New),
+        // With it, a push that is forced for one branch is forced for all.
+        ("push", "default") if value == b"matching" => Kind::Risky(Scope::Mirror),
+        // It starts the editor.
+        ("pull" | "branch.*", "rebase") if value.starts_with(b"i") => Kind::Risky(Scope::Nowhere),
         ("core", "fsmonitor") if value == b"false" => Kind::Harmless,
         ("branch.*", "mergeoptions") => Kind::Other,
-        ("branch.*" | "color.*", _) => Kind::Harmless,
         ("submodule.*", "update") if !value.starts_with(b"!") => Kind::Harmless,
         ("extensions", "refstorage") if matches!(value, b"files" | b"reftable") => Kind::Harmless,
         (scope, name) => {
@@ -95,161 +142,32 @@ fn kind(entry: &Entry) -> Kind {
     }
 }
 
-/// Judges the replacement of the file `old` by `new`. A refusal gives the key at fault.
-pub fn judge_change(old: &[u8], new: &[u8]) -> Result<Needs, String> {
-    let mut needs = Needs::default();
-    if old == new {
-        return Ok(needs);
+/// A refspec's source and destination. git splits it at the last colon.
+fn sides(refspec: &[u8]) -> (&[u8], &[u8]) {
+    match refspec.iter().rposition(|byte| *byte == b':') {
+        Some(colon) => (&refspec[..colon], &refspec[colon + 1..]),
+        None => (refspec, b""),
     }
-    let (old, new) = parse(old)
-        .zip(parse(new))
-        .ok_or("a file that git cannot read")?;
-    // Their order matters too, since the last value of a key wins.
-    let other = |entry: &&Entry| matches!(kind(entry), Kind::Other);
-    let (mut before, mut after) = (old.iter().filter(other), new.iter().filter(other));
-    let known: HashSet<&Entry> = old.iter().collect();
-    if let Some(added) = after.clone().find(|entry| !known.contains(entry)) {
-        return Err(added.key());
-    }
-    if let Some(moved) = before
-        .find(|entry| after.next() != Some(entry))
-        .or_else(|| after.next())
-    {
-        return Err(moved.key());
-    }
-    for entry in new.iter().filter(|entry| !known.contains(entry)) {
-        let value = entry.value.clone().unwrap_or_default();
-        let mut urls = Vec::new();
-        match kind(entry) {
-            Kind::Url => urls.push(&value),
-            Kind::Worktree => needs.worktrees.push((entry.key(), value.clone())),
-            Kind::Harmless | Kind::Other => {}
-        }
-        // A promisor remote with no URL is fetched from by its name.
-        urls.extend(
-            entry
-                .subsection
-                .as_ref()
-                .filter(|_| entry.section == "remote"),
-        );
-        for url in urls {
-            let host = str::from_utf8(url)
-                .ok()
-                .and_then(remote_host)
-                .ok_or_else(|| entry.key())?;
-            needs
-                .hosts
-                .extend(host.map(|(host, port)| (entry.key(), host, port)));
-        }
-    }
-    Ok(needs)
 }
 
-/// The host and port that git reaches for `url`: `Some(None)` for a local path, and `None` for a
-/// URL that runs a helper program or that could be read in two ways.
-pub fn remote_host(url: &str) -> Option<Option<(HostName, u16)>> {
-    if url.starts_with('-') || url.contains(char::is_control) {
-        return None;
+/// Even without `+`, a fetch that prunes deletes what its destination matches.
+fn fetch_refspec(refspec: &[u8]) -> Kind {
+    match sides(refspec) {
+        ([b'^', ..], b"") => Kind::Safeguard,
+        (_, to) if to.is_empty() || to.starts_with(b"refs/remotes/") => Kind::Harmless,
+        // As a shallow clone of a tag writes.
+        (_, to) if to.starts_with(b"refs/tags/") && !to.contains(&b'*') => Kind::Risky(Scope::New),
+        _ => Kind::Risky(Scope::Mirror),
     }
-    let (authority, default) = match url.split_once(':') {
-        Some((before, _)) if before.contains('/') => return Some(None),
-        None => return Some(None),
-        Some(("file", rest)) if rest.starts_with("///") => return Some(None),
-        Some((_, rest)) if rest.starts_with(':') => return None,
-        Some((scheme, rest)) if rest.starts_with("//") => {
-            let port = match scheme {
-                "https" => 443,
-                "http" => 80,
-                "ssh" | "git+ssh" | "ssh+git" => 22,
-                "git" => 9418,
-                _ => return None,
-            };
-            // git decodes an ssh URL before it splits it, and curl afterwards.
-            let authority = rest[2..].split('/').next()?;
-            (
-                Some(authority).filter(|text| scheme.starts_with("http") || !text.contains('%'))?,
-                port,
-            )
-        }
-        Some((_, rest)) if rest.contains("@[") => return None,
-        Some((authority, _)) => (authority, 22),
-    };
-    let (login, place) = authority.rsplit_once('@').unwrap_or(("", authority));
-    if authority.contains(['?', '#', '\\', ' '])
-        || login.contains(['@', '['])
-        || login.starts_with('-')
-    {
-        return None;
-    }
-    let (host, port) = match place.rsplit_once(':') {
-        Some((host, port)) if !port.ends_with(']') => (host, port.parse().ok()?),
-        _ => (place, default),
-    };
-    Some(Some((
-        HostName::parse(host)
-            .ok()
-            .filter(|_| !host.starts_with('-'))?,
-        port,
-    )))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const OLD: &str =
-        "[core]\nbare = false\nhooksPath = .husky\n[remote \"origin\"]\nurl = https://a.test/r\n";
-
-    fn adding(text: &str) -> Result<Needs, String> {
-        judge_change(OLD.as_bytes(), format!("{OLD}{text}").as_bytes())
-    }
-
-    #[test]
-    fn only_harmless_keys_may_change() {
-        let harmless = "[branch \"a\"]\nremote = origin\nmerge = refs/heads/a\n[user]\nname = n\n";
-        assert_eq!(adding(harmless), Ok(Needs::default()));
-        for (text, key) in [
-            ("[core]\nfsmonitor = x", "core.fsmonitor"),
-            ("[CORE] sshCommand = x", "core.sshcommand"),
-            ("[user]\rname=a\n[alias]\nst = !x", "alias.st"),
-            (
-                "[includeIf \"gitdir:/\"]\npath = x",
-                "includeif.gitdir:/.path",
-            ),
-            ("[filter.x]\nclean = x", "filter.x.clean"),
-            ("[submodule \"a\"]\nupdate = !x", "submodule.a.update"),
-            (
-                "[remote \"origin\"]\nuploadpack = x",
-                "remote.origin.uploadpack",
-            ),
-            ("[remote \"b\"]\nurl = ext::sh -c x", "remote.b.url"),
-            ("[branch \"a\"]\nremote = ext::x", "branch.a.remote"),
-            ("[core]\nhooksPath = .husky", "core.hookspath"),
-        ] {
-            assert_eq!(adding(text), Err(key.to_owned()));
+/// A `+` forces. An empty source deletes, and so does an object id of zeros.
+fn push_refspec(refspec: &[u8]) -> Kind {
+    match sides(refspec).0 {
+        [b'^', ..] => Kind::Safeguard,
+        from if from == b"HEAD" || (from.starts_with(b"refs/") && !from.contains(&b':')) => {
+            Kind::Harmless
         }
-        assert_eq!(
-            judge_change(OLD.as_bytes(), b""),
-            Err("core.hookspath".to_owned())
-        );
-    }
-
-    #[test]
-    fn a_url_names_the_host_that_git_would_reach() {
-        let host = |name: &str, port| Some(Some((HostName::parse(name).unwrap(), port)));
-        for (url, expected) in [
-            ("https://u:p@A.test/r", host("a.test", 443)),
-            ("http://[::1]:8080/r", host("[::1]", 8080)),
-            ("git@a.test:r.git", host("a.test", 22)),
-            ("ssh://git@a.test:2222/r", host("a.test", 2222)),
-            ("../other:repo", Some(None)),
-            ("file:///srv/r", Some(None)),
-            ("https://b.test#@a.test/r", None),
-            ("ssh://b.test%2f@a.test/r", None),
-            ("ssh://-oProxyCommand=x/r", None),
-            ("hg://a.test/r", None),
-        ] {
-            assert_eq!(remote_host(url), expected, "{url}");
-        }
+        _ => Kind::Risky(Scope::Nowhere),
     }
 }

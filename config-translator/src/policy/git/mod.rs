@@ -1,19 +1,31 @@
 //! The files through which a repository makes git run a program.
 
+mod cache;
 mod config;
+mod edit;
+mod environment;
 mod keys;
-mod leads;
+mod references;
 mod repository;
+mod rules;
+mod scanner;
+mod url;
 
 use std::path::Path;
 
+pub use cache::{PathCache, weight};
 pub use config::{Entry, MAX_CONFIG_BYTES, parse};
-pub use keys::{Needs, judge_change, remote_host};
-pub use leads::{Lead, MAX_LEADS, global_configs, hooks_and_configs, husky_folder, leads};
+pub use edit::{Needs, judge_change};
+pub use environment::Environment;
+pub use keys::Scope;
 pub use repository::{
-    BULK, gitfile_target, is_complete, is_git_folder, is_submodules, path_in, read_small,
-    repository_of,
+    BULK, gitfile_path, holds_submodules, is_complete, is_git_folder, is_submodules,
+    leads_to_submodules, read_small, repository_of,
 };
+pub use rules::{COMPLETING, Judged};
+pub use scanner::{Host, Interest};
+pub(super) use scanner::{Reach, Scanner};
+pub use url::remote_host;
 
 use super::Rule;
 use super::files::fold;

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use super::config::{MAX_CONFIG_BYTES, parse};
+use super::config::{MAX_CONFIG_BYTES, select};
 use super::is_dot_git;
 use crate::policy::files::{fold, resolve};
 
@@ -33,55 +33,83 @@ pub fn is_git_folder(folder: &Path) -> bool {
 /// The folders of a git folder that can be huge, and that hold no submodule.
 pub const BULK: [&str; 6] = ["objects", "refs", "logs", "lfs", "rr-cache", "annex"];
 
+/// Whether `folder` is one of [`BULK`] in a git folder. Elsewhere such a name is part of a submodule's.
+pub fn is_bulk(folder: &Path) -> bool {
+    is_named(folder, &BULK)
+        && (folder.parent())
+            .is_some_and(|own| is_complete(|name| own.join(name).symlink_metadata().is_ok()))
+}
+
+fn is_named(path: &Path, names: &[&str]) -> bool {
+    path.file_name()
+        .is_some_and(|name| names.contains(&&*fold(name)))
+}
+
 /// Whether `folder` is where git would keep a submodule, whose name may have several parts.
 pub fn is_submodules(folder: &Path) -> bool {
-    let named = |at: &Path, names: &[&str]| {
-        at.file_name()
-            .is_some_and(|name| names.contains(&&*fold(name)))
-    };
-    let is_worktrees = |at: &Path| {
-        at.parent().is_some_and(|list| {
-            named(list, &["worktrees"]) && list.parent().is_some_and(is_dot_git)
-        })
-    };
-    let mut above = folder
-        .ancestors()
-        .take_while(|at| !named(at, &BULK))
-        .skip(1);
-    above.any(|at| {
-        named(at, &["modules"])
+    let is_worktree = |at: &Path| common_by_name(at).is_some_and(is_dot_git);
+    let list = folder.ancestors().skip(1).position(|at| {
+        is_named(at, &["modules"])
             && at
                 .parent()
-                .is_some_and(|owner| is_dot_git(owner) || is_worktrees(owner))
-    })
+                .is_some_and(|owner| is_dot_git(owner) || is_worktree(owner))
+    });
+    list.is_some_and(|depth| !folder.ancestors().take(depth + 1).any(is_bulk))
 }
 
-/// Reads a regular file of at most [`MAX_CONFIG_BYTES`], without waiting for a lease on it.
-pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
-    let status = fs::metadata(path)?;
-    if !status.is_file() || status.len() > MAX_CONFIG_BYTES as u64 {
+/// The git folder in whose `worktrees` the folder `own` lies.
+pub(super) fn common_by_name(own: &Path) -> Option<&Path> {
+    own.parent()
+        .filter(|list| is_named(list, &["worktrees"]))?
+        .parent()
+}
+
+/// Whether `path` is the `modules` folder of a repository, or where a submodule could be inside it.
+pub fn holds_submodules(path: &Path) -> bool {
+    is_submodules(&path.join("-"))
+}
+
+/// The same, or a folder on the way there: `.git`, its `worktrees`, or one of those.
+pub fn leads_to_submodules(path: &Path) -> bool {
+    holds_submodules(path)
+        || ["modules", "-/modules"]
+            .iter()
+            .any(|rest| holds_submodules(&path.join(rest)))
+}
+
+/// Opens a regular file, without waiting for a lease on it.
+pub(super) fn open_regular(path: &Path) -> io::Result<fs::File> {
+    if !fs::metadata(path)?.is_file() {
         return Err(io::ErrorKind::InvalidData.into());
     }
+    let mut options = fs::File::options();
+    options.read(true).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+/// Reads a regular file of at most [`MAX_CONFIG_BYTES`].
+pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    fs::File::options()
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK)
-        .open(path)?
-        .take(MAX_CONFIG_BYTES as u64 + 1)
-        .read_to_end(&mut bytes)?;
-    Ok(bytes)
+    let mut file = open_regular(path)?.take(MAX_CONFIG_BYTES as u64 + 1);
+    match file.read_to_end(&mut bytes)? {
+        0..=MAX_CONFIG_BYTES => Ok(bytes),
+        _ => Err(io::ErrorKind::FileTooLarge.into()),
+    }
 }
 
-/// The git folder that a `.git` file in `folder` names.
-pub fn gitfile_target(folder: &Path, content: &[u8]) -> Option<PathBuf> {
-    Some(path_in(folder, content.strip_prefix(b"gitdir: ")?))
+/// The path in a `.git` file, as it is written.
+pub fn gitfile_path(content: &[u8]) -> Option<&Path> {
+    content.strip_prefix(b"gitdir: ").map(line_path)
 }
 
-/// Where the one line of a `commondir` or `gitdir` file leads. git keeps blanks at its end.
-pub fn path_in(folder: &Path, line: &[u8]) -> PathBuf {
+/// The one line of a `commondir` or `gitdir` file. git keeps blanks at its end, and stops at a NUL.
+pub(super) fn line_path(line: &[u8]) -> &Path {
     let end = line.iter().rposition(|byte| !matches!(byte, b'\r' | b'\n'));
-    let name = OsStr::from_bytes(&line[..end.map_or(0, |last| last + 1)]);
-    resolve(&folder.join(name)).path
+    let mut parts = line[..end.map_or(0, |last| last + 1)].split(|byte| *byte == 0);
+    Path::new(OsStr::from_bytes(parts.next().unwrap_or_default()))
+}
+
+fn path_in(folder: &Path, line: &[u8]) -> PathBuf {
+    resolve(&folder.join(line_path(line))).path
 }
 
 /// The git folder that commits made in `cwd` are written to, if it is in a repository.
@@ -105,7 +133,7 @@ pub fn repository_of(cwd: &Path) -> Result<Option<PathBuf>, String> {
     }
     let forged = || format!("the repository that {dot_git:?} names does not point back at it");
     let content = read_small(&dot_git).map_err(|_| forged())?;
-    let folder = gitfile_target(top, &content).ok_or_else(forged)?;
+    let folder = resolve(&top.join(gitfile_path(&content).ok_or_else(forged)?)).path;
     let line = |name: &str| Some(path_in(&folder, &read_small(&folder.join(name)).ok()?));
     let own = if let Some(common) = line("commondir") {
         let listed = folder.parent() == Some(&common.join("worktrees"));
@@ -113,7 +141,7 @@ pub fn repository_of(cwd: &Path) -> Result<Option<PathBuf>, String> {
     } else {
         let entries = read_small(&folder.join("config"))
             .ok()
-            .and_then(|config| parse(&config));
+            .and_then(|config| select(&config, |entry| entry.name == "worktree"));
         let entry = entries
             .into_iter()
             .flatten()

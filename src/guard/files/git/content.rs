@@ -9,7 +9,7 @@ use std::path::{Component, Path};
 
 use config_translator::policy::Rule;
 use config_translator::policy::files::resolve;
-use config_translator::policy::git::{self, CONFIG, HOOKS, MAX_CONFIG_BYTES, is_dot_git};
+use config_translator::policy::git::{self, CONFIG, HOOKS, MAX_CONFIG_BYTES, Scope, is_dot_git};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, fstat, openat, renameat, unlinkat};
 use rustix::io::{Errno, Result};
 
@@ -28,6 +28,17 @@ impl Request<'_> {
         is_old: bool,
     ) -> Result<()> {
         let folder = path.parent().ok_or(Errno::ACCESS)?;
+        let scope = match is_old {
+            true => Scope::Any,
+            false
+                if is_dot_git(folder)
+                    || git::is_submodules(folder)
+                    || !path.ends_with("config") =>
+            {
+                Scope::New
+            }
+            false => Scope::Mirror,
+        };
         let fault = match judged {
             _ if old == new => None,
             // The folder two levels up is guarded for holding `worktrees`.
@@ -38,18 +49,19 @@ impl Request<'_> {
                 (!listed || !matches!(new, b"../.." | b"../..\n")).then(|| "commondir".to_owned())
             }
             Judged::Pointer => {
-                self.forget_beneath(&[folder]);
-                let target = git::gitfile_target(folder, new).filter(|_| !new.contains(&0));
+                self.update_caches(|cache| cache.rescan(folder));
+                let target = self.ask(|host, _| host.gitfile_target(folder, new));
+                let target = target.filter(|_| !new.contains(&0));
                 if target
                     .as_ref()
-                    .is_some_and(|target| self.would_run_hooks(path, target))
+                    .is_some_and(|target| self.would_run_hooks(folder, target))
                 {
                     return Err(self.refuse(path, HOOKS));
                 }
                 (!target.is_some_and(|target| self.is_ours(path, &target)))
                     .then(|| "gitdir".to_owned())
             }
-            Judged::Config => git::judge_change(old, new).map_or_else(Some, |needs| {
+            Judged::Config => git::judge_change(old, new, scope).map_or_else(Some, |needs| {
                 let reaches = |host, port| {
                     self.domain
                         .chain()
@@ -60,7 +72,7 @@ impl Request<'_> {
                     .iter()
                     .find(|(_, host, port)| is_old && !reaches(host, *port));
                 if !needs.worktrees.is_empty() {
-                    self.forget_beneath(&[Path::new("")]);
+                    self.update_caches(|cache| cache.rescan_submodule(folder));
                 }
                 let astray = || {
                     needs.worktrees.iter().find(|(_, value)| {
@@ -77,7 +89,7 @@ impl Request<'_> {
         })
     }
 
-    /// The host's git would check a submodule's files out at `value`. The survey of the superproject
+    /// The host's git would check a submodule's files out at `value`. The scan of the superproject
     /// keeps that from becoming a symlink, and only what cannot move may point beyond its own worktree.
     fn is_safe_worktree(&self, folder: &Path, value: &Path) -> bool {
         let files = &self.domain.policy.files;
@@ -104,7 +116,7 @@ impl Request<'_> {
             .tops()
             .any(|top| target.path.starts_with(top));
         let is_near = dot_git.parent().is_some_and(|top| base.starts_with(top))
-            || (is_in_top && self.is_fixed_for(outermost, dot_git));
+            || (is_in_top && self.ask_for(outermost, |host| host.is_fixed(dot_git)));
         is_plain
             && is_near
             && git::is_submodules(folder)

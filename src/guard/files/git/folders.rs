@@ -6,21 +6,24 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use config_translator::policy::files::fold;
-use config_translator::policy::git::{self, CONFIG, HOOK_FOLDERS, HOOKS, is_complete, is_dot_git};
+use config_translator::policy::git::{
+    self, BULK, COMPLETING, CONFIG, HOOK_FOLDERS, HOOKS, holds_submodules, is_complete, is_dot_git,
+    leads_to_submodules,
+};
 use rustix::fs::{FileType, Mode, OFlags, openat};
 use rustix::io::{Errno, Result};
 
+use super::Judged;
 use super::content::{content, replace};
-use super::{COMPLETING, Judged, holds_submodules, is_named, leads_to_submodules};
 use crate::guard::lookup::{Entry, FOLDER, LISTING, kinds, names, peek};
 use crate::guard::procfs::HANDLE;
 use crate::guard::request::Request;
 
 /// How deep a moved folder is searched for submodules.
-const MAX_DEPTH: usize = 64;
+pub(super) const MAX_DEPTH: usize = 64;
 
 /// A name that cannot be inspected counts as present.
-fn has(folder: BorrowedFd<'_>, name: &str) -> bool {
+pub(super) fn has(folder: BorrowedFd<'_>, name: &str) -> bool {
     !matches!(peek(folder, name), Ok(None))
 }
 
@@ -40,6 +43,7 @@ fn carries_submodules(folder: BorrowedFd<'_>, ends: [&Path; 2], depth: usize) ->
         let (name, kind) = listed?;
         let [from, to] = ends.map(|end| end.join(&name));
         let carries = match kind {
+            _ if BULK.contains(&&*fold(&name)) && is_complete(|part| has(folder, part)) => false,
             FileType::Symlink => leads_to_submodules(&to),
             FileType::Directory => {
                 let inner = openat(folder, &name, FOLDER | OFlags::NOFOLLOW, Mode::empty())?;
@@ -70,7 +74,7 @@ impl Request<'_> {
         if !completes
             || is_complete(|part| has(folder, part))
             || is_dot_git(path)
-            || !self.guards_git(path)
+            || !self.domain.policy.files.guards_git(path)
         {
             return Ok(None);
         }
@@ -85,7 +89,7 @@ impl Request<'_> {
 
     /// Paths in a git folder's files may mean something else once it has moved.
     pub(in crate::guard::files) fn vet_if_moved(&self, from: &Entry, to: &Entry) -> Result<()> {
-        if !self.guards_git(&to.path) {
+        if !self.domain.policy.files.guards_git(&to.path) {
             return Ok(());
         }
         let folder = openat(
@@ -94,7 +98,7 @@ impl Request<'_> {
             FOLDER | OFlags::NOFOLLOW,
             Mode::empty(),
         )?;
-        if is_named(&from.path, "worktrees") && !to.path.ends_with("worktrees") {
+        if fold(&from.name) == "worktrees" && !to.path.ends_with("worktrees") {
             let listing = openat(&folder, ".", LISTING, Mode::empty())?;
             let holds = |name: &OsStr, part| {
                 !matches!(

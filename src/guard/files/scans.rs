@@ -1,0 +1,94 @@
+//! Keeping each sandbox's git path cache current.
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use config_translator::policy::git::{Host, PathCache};
+use rustix::io::Result;
+
+use super::watcher::Notice;
+use crate::guard::domain::Domain;
+use crate::guard::procfs::path_to;
+use crate::guard::request::Request;
+
+/// Past this weight in all sandboxes together, the one with most has to scan again.
+const MAX_CACHED: usize = 3 << 20;
+
+impl Request<'_> {
+    /// Asks the policy of `domain` with what the guard knows about the disk.
+    pub(super) fn ask_for<T>(&self, domain: &Domain, question: impl FnOnce(&Host<'_>) -> T) -> T {
+        question(&Host {
+            files: &domain.policy.files,
+            is_old: &|path| self.is_older_than(domain, path),
+            unmasked: self.state.files.unmasked.as_ref().map(|(_, path)| &**path),
+            watch: &|_, _, _| true,
+        })
+    }
+
+    pub(super) fn ask<T>(&self, question: impl FnOnce(&Host<'_>, &PathCache) -> T) -> T {
+        let cache = self.domain.git_paths.borrow();
+        self.ask_for(&self.domain, |host| question(host, &cache))
+    }
+
+    pub(super) fn update_caches(&self, update: impl Fn(&mut PathCache)) {
+        for domain in self.state.nest.iter() {
+            update(&mut domain.git_paths.borrow_mut());
+        }
+    }
+
+    /// Scans whatever bears on `path` and is out of date.
+    pub(in crate::guard) fn scan_around(&mut self, path: &Path) -> Result<()> {
+        self.take_notices();
+        let domain = self.domain.clone();
+        if domain.git_paths.borrow().is_current(path) {
+            return Ok(());
+        }
+        let caches = || self.state.nest.iter().map(|domain| &domain.git_paths);
+        while caches().map(|cache| cache.borrow().size()).sum::<usize>() > MAX_CACHED
+            && let Some(largest) = caches().max_by_key(|cache| cache.borrow().size())
+        {
+            largest.borrow_mut().shrink();
+        }
+        // A scan that could open nothing would find nothing. It holds two descriptors at most.
+        let spare = || rustix::io::fcntl_dupfd_cloexec(self.listener, 0);
+        drop((spare()?, spare()?));
+        // What is found holds for every caller, so it must not depend on what this one can read.
+        let worn = self.state.identities.worn();
+        self.state.identities.restore();
+        let watcher = &self.state.files.watcher;
+        self.ask_for(&domain, |host| {
+            let host = Host {
+                watch: &|origin, path, interest| watcher.borrow_mut().watch(origin, path, interest),
+                ..*host
+            };
+            domain.git_paths.borrow_mut().refresh(&host, path);
+        });
+        worn.map_or(Ok(()), |worn| self.state.identities.wear(&worn))
+    }
+
+    fn take_notices(&self) {
+        self.state.files.watcher.borrow_mut().drain(|notice| {
+            for domain in self.state.nest.iter() {
+                let mut cache = domain.git_paths.borrow_mut();
+                match notice {
+                    Notice::Scan(folder) => cache.rescan(folder),
+                    Notice::Name { path, is_folder } => {
+                        cache.note_name(&domain.policy.files, path, is_folder);
+                    }
+                    Notice::Move(folder) => cache.forget_beneath(folder),
+                    Notice::Unwatched(folder) => cache.expire(folder),
+                    Notice::Overflow => cache.reset(),
+                }
+            }
+        });
+    }
+}
+
+impl crate::guard::Guard {
+    /// Lets the scanner read git's configuration where a mount hides it. `root` is the root
+    /// folder without those mounts.
+    pub fn scan_through(&mut self, root: std::os::fd::OwnedFd) {
+        let path = PathBuf::from(path_to(root.as_fd()));
+        self.state.files.unmasked = Some((root, path));
+    }
+}
