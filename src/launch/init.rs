@@ -2,10 +2,11 @@
 //! the reaper of its orphans. All of this runs in a child of `clone` that never calls `exec`.
 
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
 use nix::unistd::{self, getpgid, getpgrp};
+use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::process::{
     DumpableBehavior, Gid, Pid, Uid, WaitOptions, getpid, set_child_subreaper,
     set_dumpable_behavior, set_parent_process_death_signal, wait,
@@ -53,10 +54,10 @@ fn start(job: &mut Job, sidecar: &Channel, signals: &Signals, ids: (Uid, Gid)) -
     // A signal to every process named `srt` is meant for the workload, once.
     rustix::thread::set_name(c"sandbox-init")?;
     let descriptor_limit = privileges::raise_descriptor_limit();
-    let relay = if job.level.has_namespaces() {
+    let (relay, unmasked) = if job.level.has_namespaces() {
         build_namespaces(job, sidecar, ids)?
     } else {
-        share_namespaces(sidecar)?
+        (share_namespaces(sidecar)?, None)
     };
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
 
@@ -94,11 +95,14 @@ fn start(job: &mut Job, sidecar: &Channel, signals: &Signals, ids: (Uid, Gid)) -
         // Someone has to outlive a SIGKILL to the process group, and end what has left it.
         rustix::process::setpgid(None, None)?;
     }
-    let guard = match job.level {
+    let mut guard = match job.level {
         Level::Full | Level::Bare => Some(become_guard(job, sidecar, &from_workload, relay)?),
         Level::Unguarded => sidecar.send(&ToSidecar::Guarded, &[]).map(|()| None)?,
         Level::Nested => None,
     };
+    if let Some((guard, root)) = guard.as_mut().zip(unmasked) {
+        guard.scan_through(root);
+    }
     Ok(Running {
         workload,
         guard,
@@ -113,12 +117,12 @@ fn expect(sidecar: &Channel) -> Result<()> {
     }
 }
 
-/// Returns the relay's addresses.
+/// Returns the relay's addresses and, if paths are hidden, the root as it was before that.
 fn build_namespaces(
     job: &Job,
     sidecar: &Channel,
     (user, group): (Uid, Gid),
-) -> Result<Vec<SocketAddr>> {
+) -> Result<(Vec<SocketAddr>, Option<OwnedFd>)> {
     // If the sidecar died before this, waiting for its next message shows it.
     set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     // AppArmor lets the namespaces be made, and refuses these.
@@ -131,6 +135,11 @@ fn build_namespaces(
     mounts::isolate().map_err(|errno| NoNamespaces(format!("changing mounts: {errno}")))?;
     let relay = hand_over(sidecar, &network::open_own(job.level == Level::Full)?)?;
 
+    let copy = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_RECURSIVE;
+    let unmasked = (job.policy.files.hides()).then(|| open_tree(rustix::fs::CWD, "/", copy));
+    let unmasked = unmasked.transpose().context("copying the mounts")?;
     let overrides_modes = privileges::kept(&job.spec).contains(CapabilitySet::DAC_OVERRIDE);
     let may_keep_proc = job.settings.enable_weaker_nested_sandbox;
     mounts::build(
@@ -142,7 +151,7 @@ fn build_namespaces(
             may_keep_proc,
         },
     )?;
-    Ok(relay)
+    Ok((relay, unmasked))
 }
 
 fn share_namespaces(sidecar: &Channel) -> Result<Vec<SocketAddr>> {
@@ -191,7 +200,6 @@ fn become_guard(
     let mut guard = Guard::new(
         Setup {
             policy,
-            home: job.context.home.clone(),
             proxy,
             relay,
             events,

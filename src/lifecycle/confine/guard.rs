@@ -155,7 +155,6 @@ impl Post {
         seccomp::compile_strict(&entry::profile(calls))?.load()?;
         let setup = Setup {
             policy: made.policy,
-            home: made.home,
             proxy,
             relay: RELAY.into(),
             events,

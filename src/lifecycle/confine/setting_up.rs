@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use config_translator::policy::environment::EnvironmentPolicy;
-use config_translator::policy::{Context, Policy};
+use config_translator::policy::{Context, Policy, git};
 use config_translator::settings::Settings;
 use oci_spec::runtime::{LinuxNamespaceType as Kind, Process};
 use rustix::fs::{self, Gid, Mode, OFlags, Uid};
@@ -30,7 +30,6 @@ use crate::proxy::doors::Doors;
 
 pub struct SetUp {
     pub policy: Policy,
-    pub home: Option<PathBuf>,
     pub watch: Watch,
     pub terms: Terms,
     pub secrets: Secrets,
@@ -47,6 +46,12 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         program.variable("HOME").map(PathBuf::from),
     );
     context.container = !bundle.is_host();
+    context.git = git::Environment::new(&context.cwd, context.home.as_deref(), |name| match bundle
+        .is_host()
+    {
+        true => std::env::var_os(name),
+        false => program.variable(name).map(Into::into),
+    });
     let has_file_rules = bundle.is_host() || layers.iter().any(|layer| layer.filesystem.is_some());
     let surroundings = entry::surroundings(has_file_rules);
 
@@ -179,7 +184,6 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     };
     Ok(SetUp {
         policy,
-        home: context.home,
         watch,
         terms,
         secrets: prepared.secrets,

@@ -195,7 +195,7 @@ impl Layer {
             layer.guards_hooks = !names.lifts(GIT_HOOKS);
             layer.guards_config = !names.lifts(GIT_CONFIG) && !files.allow_git_config;
             layer.names = Some(names);
-            for (at, rule) in super::hidden_git::targets(&layer, context.home.as_deref())? {
+            for (at, rule) in super::hidden_git::targets(&layer, context)? {
                 Placed {
                     at,
                     pattern: None,
