@@ -14,7 +14,7 @@ use files::FilePolicy;
 use network::NetworkPolicy;
 pub use verdict::{Rule, Verdict};
 
-use crate::settings::Settings;
+use crate::settings::{Settings, spelling};
 
 /// An entry of the settings that cannot be enforced.
 pub type Error = network::Error;
@@ -36,6 +36,9 @@ impl Policy {
     pub fn new(layers: &[Settings], context: &Context) -> Result<Self, Error> {
         let network = NetworkPolicy::new(layers)?;
         network.check_credentials(layers)?;
+        for settings in layers {
+            spelling::paths::check(settings, context)?;
+        }
         Ok(Self {
             files: FilePolicy::new(layers, context, network.holds_password())?,
             environment: EnvironmentPolicy::new(layers)?,

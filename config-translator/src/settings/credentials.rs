@@ -48,10 +48,11 @@ pub struct CredentialVariable {
     /// A regular expression whose first group is the secret. The rest of the value is kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub extract: Option<String>,
-    /// What to do when `extract` matches nothing.
+    /// What to do when `extract` matches nothing. The default is "deny".
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_extract_no_match: OnNoMatch,
-    /// The hosts that get the real value. Without it, every allowed host does.
+    /// The hosts that get the real value: none, if the list is empty. It may be left out where
+    /// only one host is allowed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inject_hosts: Option<Vec<String>>,
 }
@@ -67,13 +68,14 @@ pub struct CredentialFile {
     /// A regular expression whose first group is the secret. The rest of the file is kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub extract: Option<String>,
-    /// What to do when `extract` matches nothing.
+    /// What to do when `extract` matches nothing. The default is "deny".
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_extract_no_match: OnNoMatch,
     /// Also mask copies of an extracted secret elsewhere in the file.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mask_duplicates: bool,
-    /// The hosts that get the real value. Without it, every allowed host does.
+    /// The hosts that get the real value: none, if the list is empty. It may be left out where
+    /// only one host is allowed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inject_hosts: Option<Vec<String>>,
 }
@@ -93,9 +95,9 @@ pub enum CredentialMode {
 #[serde(rename_all = "lowercase")]
 pub enum OnNoMatch {
     /// Say so, and leave the value readable.
-    #[default]
     Warn,
-    /// Withhold the value.
+    /// Say so, and withhold the value.
+    #[default]
     Deny,
     /// Refuse to start.
     Error,

@@ -113,8 +113,9 @@ fn plain(expected: &dyn Expected) -> String {
     plain.to_owned()
 }
 
-pub(super) fn shortened(text: &str) -> String {
-    match text.char_indices().nth(80) {
+/// `text`, cut to a length that suits a message.
+pub(crate) fn shortened(text: &str) -> String {
+    match text.char_indices().nth(160) {
         Some((end, _)) => format!("{}…", &text[..end]),
         None => text.to_owned(),
     }

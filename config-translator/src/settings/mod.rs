@@ -14,6 +14,7 @@ mod read;
 mod requests;
 mod resources;
 mod schema;
+pub(crate) mod spelling;
 mod tree;
 mod validate;
 
@@ -26,6 +27,7 @@ pub use amend::{Addition, amend};
 pub use credentials::{
     CredentialFile, CredentialMode, CredentialVariable, Credentials, Environment, OnNoMatch,
 };
+pub(crate) use fault::shortened;
 pub use filesystem::{Filesystem, Git, PathEntry};
 pub use network::{AmbiguousTarget, Network, ParentProxy, Publish, TlsTerminate};
 pub use presets::Preset;

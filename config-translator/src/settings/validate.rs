@@ -4,9 +4,14 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use super::spelling::names;
 use super::{
     CredentialMode, Credentials, Environment, Fallback, Filesystem, Network, Resources, Settings,
 };
+
+/// `PATH_MAX`.
+pub(super) const MAX_PATH_BYTES: usize = 4096;
+const MAX_NAME_BYTES: usize = 1024;
 
 /// A value that cannot be used.
 pub(super) struct Flaw {
@@ -50,6 +55,20 @@ fn each<T>(list: &[T], key: &str, holds: impl Fn(&T) -> bool, message: &str) -> 
 
 fn filled(list: &[String], key: &str) -> Checked {
     each(list, key, |entry| !entry.trim().is_empty(), "is empty")
+}
+
+fn fits_path(path: &str, place: impl Display) -> Checked {
+    let message = format_args!("a path has at most {MAX_PATH_BYTES} bytes");
+    require(path.len() <= MAX_PATH_BYTES, place, message)
+}
+
+/// Refuses the first entry for which `advice` has a better spelling.
+fn well_spelled(list: &[String], key: &str, advice: fn(&str) -> Option<String>) -> Checked {
+    let mut entries = list.iter().enumerate();
+    match entries.find_map(|(index, entry)| Some((index, advice(entry)?))) {
+        Some((index, advice)) => require(false, format_args!("{key}.{index}"), advice),
+        None => Ok(()),
+    }
 }
 
 pub(super) fn check(settings: &Settings) -> Checked {
@@ -118,6 +137,17 @@ fn network(network: &Network) -> Checked {
         &network.strip_response_headers,
         "network.stripResponseHeaders",
     )?;
+    let headers = &network.strip_response_headers;
+    well_spelled(headers, "network.stripResponseHeaders", names::header)?;
+    for (list, key) in [
+        (&network.deny_read, "network.denyRead"),
+        (&network.deny_write, "network.denyWrite"),
+    ] {
+        for (index, restriction) in list.iter().enumerate() {
+            let key = format!("{key}.{index}.path");
+            well_spelled(&restriction.paths, &key, names::request)?;
+        }
+    }
     each(
         &network.allow_mach_lookup,
         "network.allowMachLookup",
@@ -132,6 +162,16 @@ fn network(network: &Network) -> Checked {
         "network.tlsTerminate",
         "give both caCertPath and caKeyPath, or neither",
     )?;
+    for (path, key) in [
+        (&tls.ca_cert_path, "network.tlsTerminate.caCertPath"),
+        (&tls.ca_key_path, "network.tlsTerminate.caKeyPath"),
+    ] {
+        path.iter().try_for_each(|path| fits_path(path, key))?;
+    }
+    for (index, path) in tls.extra_ca_cert_paths.iter().enumerate() {
+        let place = format_args!("network.tlsTerminate.extraCaCertPaths.{index}");
+        fits_path(path, place)?;
+    }
     within(
         tls.max_tunnels,
         1..=65536,
@@ -154,6 +194,7 @@ fn environment(environment: &Environment) -> Checked {
             "expected a variable's name or a glob",
         )?;
     }
+    well_spelled(&environment.deny, "environment.deny", names::variable)?;
     environment.set.keys().try_for_each(|name| {
         require(
             is_variable(name),
@@ -170,26 +211,27 @@ fn is_variable(name: &str) -> bool {
 fn credentials(credentials: &Credentials, network: &Network) -> Checked {
     let can_inject = network.tls_terminate.is_some() || credentials.allow_plaintext_inject;
     let usable = |place: &str, mode: CredentialMode, hosts: Option<&[String]>| {
-        let denied = mode == CredentialMode::Deny;
         require(
-            denied || can_inject,
+            mode == CredentialMode::Deny || can_inject || hosts == Some(&[]),
             format_args!("{place}.mode"),
             r#""mask" needs "tlsTerminate": {} under network, or credentials.allowPlaintextInject"#,
-        )?;
-        require(
-            denied || hosts != Some(&[]),
-            format_args!("{place}.injectHosts"),
-            r#"no host would get the secret; list some, or use the mode "deny""#,
         )
     };
     for (index, variable) in credentials.env_vars.iter().enumerate() {
         let place = format!("credentials.envVars.{index}");
         let name = &variable.name;
         require(
+            name.len() <= MAX_NAME_BYTES,
+            format_args!("{place}.name"),
+            format_args!("a name has at most {MAX_NAME_BYTES} bytes"),
+        )?;
+        require(
             name.starts_with(|c: char| !c.is_ascii_digit())
                 && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
             format_args!("{place}.name"),
-            "expected a variable's name: letters, digits and underscores",
+            names::variable(name).unwrap_or_else(|| {
+                "expected a variable's name: letters, digits and underscores".to_owned()
+            }),
         )?;
         usable(&place, variable.mode, variable.inject_hosts.as_deref())?;
     }
@@ -200,6 +242,7 @@ fn credentials(credentials: &Credentials, network: &Network) -> Checked {
             format_args!("{place}.path"),
             "is empty",
         )?;
+        fits_path(&file.path, format_args!("{place}.path"))?;
         require(
             file.mode == CredentialMode::Deny || !file.path.ends_with('/'),
             format_args!("{place}.path"),

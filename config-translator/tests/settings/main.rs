@@ -1,5 +1,6 @@
 //! The settings reader, through its public interface.
 
+mod denials;
 mod faults;
 mod properties;
 mod spellings;

@@ -12,6 +12,9 @@ fn a_file_of_the_first_release_keeps_its_meaning() {
     let settings = read(EVERY_KEY);
     let mut written: Value = serde_json::from_str(EVERY_KEY.split_once('\n').unwrap().1).unwrap();
     written.as_object_mut().unwrap().remove("$schema");
+    // Its "deny" is the default, which is not written.
+    let netrc = written["credentials"]["files"][1].as_object_mut().unwrap();
+    assert_eq!(netrc.remove("onExtractNoMatch").unwrap(), "deny");
     assert_eq!(serde_json::to_value(&settings).unwrap(), written);
     assert_eq!(settings.resources.memory, Some(512 << 20));
     assert_eq!(settings.resources.timeout, Some(Duration::from_secs(30)));

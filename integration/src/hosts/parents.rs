@@ -1,7 +1,7 @@
 //! Mock parent proxies. They dial nothing: the mock web server answers whatever they are asked for.
 
 use std::io::{self, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, TcpStream};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -11,6 +11,8 @@ use super::{Shared, web};
 
 /// The user and password that the parent proxies want.
 pub const PARENT_LOGIN: &str = "user:parent-password";
+/// SOCKS5's type of address.
+const IPV4: u8 = 1;
 
 pub fn http(shared: &Shared, stream: impl Read + Write, port: u16) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
@@ -39,7 +41,14 @@ pub fn socks(shared: &Shared, mut stream: TcpStream) -> io::Result<()> {
         return stream.write_all(&[1, 1]);
     }
     stream.write_all(&[1, 0])?;
-    let (name, mut port) = (field(&mut stream, 4)?, [0; 2]);
+    let (mut head, mut port) = ([0; 4], [0; 2]);
+    stream.read_exact(&mut head)?;
+    let name = if head[3] == IPV4 {
+        stream.read_exact(&mut head)?;
+        Ipv4Addr::from(head).to_string()
+    } else {
+        field(&mut stream, 0)?
+    };
     stream.read_exact(&mut port)?;
     let asked = format!("1080 CONNECT {name}:{}", u16::from_be_bytes(port));
     shared.seen().proxied.push(asked);

@@ -110,9 +110,9 @@ fn a_masked_file_keeps_its_shape_and_a_denied_one_is_unreadable() {
         with_credentials(
             rig,
             json!({"files": [
-                {"path": "~/.netrc", "mode": "mask", "extract": r"password (\S+)"},
+                {"path": "~/.netrc", "mode": "mask", "extract": r"password (\S+)", "injectHosts": ["git.test"]},
                 {"path": "key", "mode": "deny"},
-                {"path": "absent", "mode": "mask"},
+                {"path": "absent", "mode": "mask", "injectHosts": []},
             ]}),
         );
         let shown = rig.sh("cat ~/.netrc");
@@ -168,5 +168,72 @@ fn a_withheld_value_is_in_no_proc_entry_bundle_or_log() {
                 [false; 2]
             );
         }
+    });
+}
+
+#[test]
+fn a_mask_must_name_its_hosts_unless_only_one_is_allowed() {
+    rigged(|rig| {
+        let allowing = |hosts: &[&str]| {
+            let network = json!({"allowedDomains": hosts, "tlsTerminate": {}});
+            let credentials = json!({"envVars": [{"name": "TOKEN", "mode": "mask"}]});
+            rig.settings(json!({"network": network, "credentials": credentials}));
+            with_token(rig, r#"curl -H "X-Key: $TOKEN" https://git.test"#)
+        };
+        allowing(&["git.test:443", "GIT.test:80"]).ok();
+        for (hosts, line) in [
+            (&["git.test", "b.test"][..], r#"["b.test", "git.test"]"#),
+            (&["*.test"], r#"["HOST"]"#),
+            (&["203.0.113.0/24"], r#"["HOST"]"#),
+        ] {
+            let line = format!(r#"add "injectHosts": {line}"#);
+            allowing(hosts).exits(125).says("TOKEN").says(&line);
+            let check = format!("srt-runtime check -s {}", rig.settings.display());
+            rig.outside(&check).exits(2).says(&line);
+        }
+        assert_eq!(had_token(rig), [true]);
+    });
+}
+
+#[test]
+fn a_mask_with_no_hosts_is_sent_nowhere_and_needs_no_tls() {
+    rigged(|rig| {
+        let token = json!({"name": "TOKEN", "mode": "mask", "injectHosts": []});
+        rig.settings(json!({"credentials": {"envVars": [token]}}));
+        assert!(
+            with_token(rig, "echo $TOKEN")
+                .ok()
+                .starts_with("srt_stand_in_")
+        );
+        let send = r#"curl -H "X-Key: $TOKEN" https://git.test"#;
+        with_credentials(rig, json!({"envVars": [token]}));
+        with_token(rig, send).ok();
+        masking_token(rig);
+        with_token(rig, send).ok();
+        assert_eq!(had_token(rig), [false, true]);
+    });
+}
+
+#[test]
+fn an_extract_that_matches_nothing_withholds_unless_told_to_warn() {
+    rigged(|rig| {
+        rig.write("key", GIT_TOKEN);
+        let mut file =
+            json!({"path": "key", "mode": "mask", "extract": "x=(.)", "injectHosts": []});
+        let variable =
+            json!({"name": "TOKEN", "mode": "mask", "extract": "x=(.)", "injectHosts": []});
+        with_credentials(rig, json!({"files": [file], "envVars": [variable]}));
+        with_token(rig, "echo $TOKEN; cat key")
+            .says("TOKEN: extract matches nothing, so the value is withheld")
+            .says("key: extract matches nothing, so the value is withheld");
+        file["onExtractNoMatch"] = json!("warn");
+        with_credentials(rig, json!({"files": [file]}));
+        assert_eq!(rig.sh("cat key").ok(), GIT_TOKEN);
+        let bundle = format!("srt-runtime bundle -s {} -o b true", rig.settings.display());
+        rig.outside(&bundle).ok();
+        assert!(
+            rig.read("b/config.json")
+                .contains(r#"onExtractNoMatch\":\"warn"#)
+        );
     });
 }

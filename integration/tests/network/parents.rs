@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use integration::Run;
 use integration::hosts::web::echo;
-use integration::hosts::{PARENT_LOGIN, SERVER};
+use integration::hosts::{MACHINE, PARENT_LOGIN, SERVER};
 use serde_json::json;
 
 use crate::rig::{BLOCKED, CURLS, rigged};
@@ -29,7 +29,7 @@ fn every_door_goes_through_each_kind_of_parent_under_our_rules() {
                 expected[0] = format!("{port} GET http://far.invalid:80/");
             }
             assert_eq!(seen.proxied, expected);
-            assert!(seen.lookups.iter().all(|name| name == "parent.test"));
+            assert!(!seen.lookups.iter().any(|name| name.starts_with("other")));
         }
         rig.sh(&format!("cat {}", rig.settings.display())).fails();
     });
@@ -84,5 +84,50 @@ fn a_proxy_of_ones_own_on_loopback_gets_the_traffic() {
                 .ok()
                 .ends_with("\x06a.test\0\x01")
         );
+    });
+}
+
+#[test]
+fn address_rules_hold_through_each_kind_of_parent() {
+    rigged(|rig| {
+        rig.net.point("inner.test", &[[203, 0, 113, 77].into()]);
+        for (variable, scheme, port) in [
+            ("HTTP_PROXY", "http", 3128),
+            ("http_proxy", "https", 3129),
+            ("ALL_PROXY", "socks5h", 1080),
+        ] {
+            let url = format!("{scheme}://{PARENT_LOGIN}@parent.test:{port}");
+            let get = |host: &str| {
+                let mut command = rig.script(&format!("curl -sS --fail-with-body {host}"));
+                command.env(variable, &url).run()
+            };
+            rig.allow(&["*"]);
+            get("inner.test far.invalid").ok();
+            assert_eq!(rig.net.take_seen().proxied.len(), 2);
+            for key in ["deniedResolvedAddresses", "deniedDomains"] {
+                rig.network(json!({"allowedDomains": ["*"], key: ["203.0.113.64/26"]}));
+                get("inner.test").fails().says("403");
+                let unchecked = get("far.invalid");
+                assert!(unchecked.fails().stdout.contains("only the parent proxy"));
+                // The parent gets no name, so a second lookup cannot lead it elsewhere.
+                assert_eq!(get("outer.test").ok(), "hello from outer.test");
+                let asked = [format!("{port} CONNECT {SERVER}:80")];
+                assert_eq!(rig.net.take_seen().proxied, asked);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_parent_is_not_asked_for_a_name_that_leads_to_a_special_address() {
+    rigged(|rig| {
+        rig.net.point("own.test", &[MACHINE.into()]);
+        rig.net.point("both.test", &[MACHINE.into(), SERVER.into()]);
+        let url = format!("http://{PARENT_LOGIN}@parent.test:3128");
+        rig.network(json!({"allowedDomains": ["*"], "parentProxy": {"http": url}}));
+        rig.sh("curl -sSf own.test").fails().says("403");
+        rig.sh("curl -sSfp both.test plain.test").ok();
+        let asked = [&SERVER.to_string(), "plain.test"].map(|to| format!("3128 CONNECT {to}:80"));
+        assert_eq!(rig.net.seen().proxied, asked);
     });
 }

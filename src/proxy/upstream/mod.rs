@@ -6,9 +6,10 @@ mod resolver;
 mod snapshot;
 
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use config_translator::policy::network::{Parent, ParentProtocol, Traffic};
+use config_translator::policy::network::{HostName, Parent, ParentProtocol, Traffic};
 pub use parent::{connect_request, login_header};
 pub use resolver::Resolver;
 pub use snapshot::NameFiles;
@@ -18,6 +19,9 @@ use super::failure::Failure;
 use super::limits::DIAL;
 use super::pass::Pass;
 use super::stream::Stream;
+
+const UNCHECKED: &str = "That rule cannot be checked for a name that only the parent proxy can \
+    resolve. Add the name to /etc/hosts, or move the rule to the parent proxy";
 
 pub struct Far {
     pub stream: Stream,
@@ -54,25 +58,62 @@ async fn route(pass: &Pass, traffic: Traffic) -> Result<Far, Failure> {
         let forwarder = None;
         return Ok(Far { stream, forwarder });
     };
-    // Only a tunnel's port is ours to choose: many parents allow CONNECT to 443 alone.
-    let forwards = traffic == Traffic::Http && parent.protocol != ParentProtocol::Socks;
-    let stream = Box::pin(parent::dial(pass, &parent, forwards)).await?;
+    let pinned = Box::pin(pin(pass)).await?;
+    pass.address.set(pinned.or(pass.host.address()));
+    // Only a tunnel's port is ours to choose: many parents allow CONNECT to 443 alone. But a parent
+    // that is given a request goes by the name in it.
+    let forwards =
+        traffic == Traffic::Http && parent.protocol != ParentProtocol::Socks && pinned.is_none();
+    let target = pinned.map_or_else(|| pass.host.clone(), HostName::from);
+    let stream = Box::pin(parent::dial(pass, &parent, &target, forwards)).await?;
     let forwarder = forwards.then_some(parent);
     Ok(Far { stream, forwarder })
 }
 
-async fn direct(pass: &Pass) -> Result<Stream, Failure> {
-    let (gate, host, port) = (pass.client.gate(), &pass.host, pass.port);
-    let mut addresses = pass.client.resolver().resolve(host).await?;
+/// Applies the address rules to a host that a parent will dial. Gives the address to ask it for,
+/// where its own lookup of the name cannot be trusted.
+async fn pin(pass: &Pass) -> Result<Option<IpAddr>, Failure> {
+    let (resolver, host) = (pass.client.resolver(), &pass.host);
+    let rule = pass.client.gate().policy().address_rule(pass.port);
+    let found = match &rule {
+        Some(rule) => resolver.resolve(host).await.map_err(|failure| {
+            let mut refusal = pass.refuse(rule);
+            refusal.message += &format!("\n{}\n{UNCHECKED}", failure.message);
+            refusal
+        })?,
+        // Behind a company's proxy, outside names often do not resolve at all.
+        None => resolver.resolve_if_quick(host).await,
+    };
+    let count = found.len();
+    let open = vetted(pass, found)?;
+    // Otherwise the parent gets the name, by which it may filter or route.
+    if host.address().is_some() || (rule.is_none() && open.len() == count) {
+        return Ok(None);
+    }
+    // Whether the parent has IPv6 cannot be known.
+    let address = open.into_iter().min_by_key(IpAddr::is_ipv6);
+    let nothing = || Failure::upstream(format_args!("{host} has no address"));
+    address.map(Some).ok_or_else(nothing)
+}
+
+/// Those of `addresses` that the host of `pass` may be dialled at. It refuses if none is left.
+fn vetted(pass: &Pass, mut addresses: Vec<IpAddr>) -> Result<Vec<IpAddr>, Failure> {
+    let gate = pass.client.gate();
     let (policy, own) = (gate.policy(), gate.resolver.own_addresses()?);
     let mut refusal = None;
     addresses.retain(|&address| {
-        let closed = policy.vet(host, address, port, &own).err();
+        let closed = policy.vet(&pass.host, address, pass.port, &own).err();
         closed.map(|rule| refusal.get_or_insert(rule)).is_none()
     });
-    if let Some(rule) = refusal.filter(|_| addresses.is_empty()) {
-        return Err(pass.refuse(&rule));
+    match refusal.filter(|_| addresses.is_empty()) {
+        Some(rule) => Err(pass.refuse(&rule)),
+        None => Ok(addresses),
     }
+}
+
+async fn direct(pass: &Pass) -> Result<Stream, Failure> {
+    let (host, port) = (&pass.host, pass.port);
+    let addresses = vetted(pass, pass.client.resolver().resolve(host).await?)?;
     let failed =
         |error: io::Error| Failure::io(format_args!("Connecting to {host}:{port}"), &error);
     let (socket, address) = race::connect(addresses, port).await.map_err(failed)?;

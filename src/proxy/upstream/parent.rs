@@ -1,4 +1,4 @@
-//! Reaching a host through a parent proxy, which then resolves its name.
+//! Reaching a host through a parent proxy.
 
 use std::io;
 
@@ -15,8 +15,13 @@ use crate::proxy::socks;
 use crate::proxy::stream::Stream;
 use crate::proxy::tls;
 
-/// Connects to `parent` and, unless it `forwards` requests, through it to the host of `pass`.
-pub async fn dial(pass: &Pass, parent: &Parent, forwards: bool) -> Result<Stream, Failure> {
+/// Connects to `parent` and, unless it `forwards` requests, through it to `target`.
+pub async fn dial(
+    pass: &Pass,
+    parent: &Parent,
+    target: &HostName,
+    forwards: bool,
+) -> Result<Stream, Failure> {
     let failed = |error| Failure::io(format_args!("The parent {parent:?}"), &error);
     // Whoever wrote the settings chose this host, so its addresses are not vetted.
     let addresses = pass.client.resolver().resolve(&parent.host).await?;
@@ -29,10 +34,16 @@ pub async fn dial(pass: &Pass, parent: &Parent, forwards: bool) -> Result<Stream
     }
     let opened = match parent.protocol {
         _ if forwards => Ok(()),
-        ParentProtocol::Socks => socks::open(&mut stream, parent, &pass.host, pass.port).await,
-        _ => open_http(&mut stream, parent, &pass.host, pass.port).await,
+        ParentProtocol::Socks => socks::open(&mut stream, parent, target, pass.port).await,
+        _ => open_http(&mut stream, parent, target, pass.port).await,
     };
-    opened.map(|()| stream).map_err(failed)
+    opened.map(|()| stream).map_err(|error| {
+        let mut failure = failed(error);
+        if *target != pass.host {
+            failure.message += "\nIt was asked for an address, so that the rules on addresses hold";
+        }
+        failure
+    })
 }
 
 /// The value of `Proxy-Authorization`, if the parent wants one.

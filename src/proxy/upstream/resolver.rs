@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use config_translator::policy::network::HostName;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
 use super::snapshot::{NameFiles, Snapshot};
 use crate::proxy::failure::Failure;
@@ -21,12 +22,20 @@ const MAX_REMEMBERED: usize = 256;
 /// The system's resolver takes a thread for each.
 const MAX_LOOKUPS: usize = 16;
 
+/// How long a connection waits for a lookup that it can do without.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a name that took longer is not waited for again.
+const SLOW_FOR: Duration = Duration::from_secs(60);
+
 type Lookup = OnceCell<(Result<Vec<IpAddr>, Failure>, Instant)>;
 
 pub struct Resolver {
     snapshot: Option<Snapshot>,
     recent: RefCell<HashMap<HostName, Rc<Lookup>>>,
     turns: Arc<Semaphore>,
+    /// Lookups that nobody waits for any more must not hold up that of the parent's own name.
+    optional_turns: Arc<Semaphore>,
+    slow: RefCell<HashMap<HostName, Instant>>,
     own: RefCell<Option<(Rc<[IpAddr]>, Instant)>>,
 }
 
@@ -36,11 +45,39 @@ impl Resolver {
             snapshot: files.map(Snapshot::new),
             recent: RefCell::default(),
             turns: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+            optional_turns: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+            slow: RefCell::default(),
             own: RefCell::default(),
         }
     }
 
     pub async fn resolve(&self, host: &HostName) -> Result<Vec<IpAddr>, Failure> {
+        self.resolve_in_turn(host, &self.turns).await
+    }
+
+    /// The addresses of `host`, or none if the lookup fails or is slow.
+    pub async fn resolve_if_quick(&self, host: &HostName) -> Vec<IpAddr> {
+        let was_slow = |at: &Instant| at.elapsed() < SLOW_FOR;
+        if self.slow.borrow().get(host).is_some_and(was_slow) {
+            return Vec::new();
+        }
+        let lookup = self.resolve_in_turn(host, &self.optional_turns);
+        if let Ok(found) = timeout(PATIENCE, lookup).await {
+            return found.unwrap_or_default();
+        }
+        let mut slow = self.slow.borrow_mut();
+        if slow.len() >= MAX_REMEMBERED {
+            slow.clear();
+        }
+        slow.insert(host.clone(), Instant::now());
+        Vec::new()
+    }
+
+    async fn resolve_in_turn(
+        &self,
+        host: &HostName,
+        turns: &Arc<Semaphore>,
+    ) -> Result<Vec<IpAddr>, Failure> {
         if let Some(address) = host.address() {
             return Ok(vec![address]);
         }
@@ -48,7 +85,7 @@ impl Resolver {
             return Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
         }
         let look_up = || async {
-            let found = Box::pin(self.look_up(host.to_string())).await;
+            let found = Box::pin(self.look_up(host.to_string(), turns)).await;
             let failed = |error| Failure::io(format_args!("Looking up {host}"), &error);
             (found.map_err(failed), Instant::now())
         };
@@ -86,8 +123,8 @@ impl Resolver {
         Rc::clone(lookup)
     }
 
-    async fn look_up(&self, name: String) -> io::Result<Vec<IpAddr>> {
-        let turn = Arc::clone(&self.turns).acquire_owned().await;
+    async fn look_up(&self, name: String, turns: &Arc<Semaphore>) -> io::Result<Vec<IpAddr>> {
+        let turn = Arc::clone(turns).acquire_owned().await;
         if let Some(snapshot) = &self.snapshot {
             return snapshot.look_up(&name).await;
         }

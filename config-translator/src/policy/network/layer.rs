@@ -1,5 +1,6 @@
 //! The network rules of one settings file.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -9,10 +10,11 @@ use ipnet::IpNet;
 use super::addresses::{self, SPECIAL_ADDRESS};
 use super::host::HostName;
 use super::patterns::{HostSet, Hosts, Pattern, parse_range};
-use super::requests::RequestRules;
+use super::requests::{RequestRules, split_path};
 use super::{ALLOWED, Error};
 use crate::policy::{Rule, Verdict};
-use crate::settings::{AmbiguousTarget, CredentialMode, Settings};
+use crate::settings::spelling::{listed, names};
+use crate::settings::{AmbiguousTarget, CredentialMode, Network, Settings};
 
 const DENIED: &str = "network.deniedDomains";
 const DENIED_RESOLVED: &str = "network.deniedResolvedAddresses";
@@ -54,9 +56,14 @@ impl Layer {
         }
         let mut denied_resolved = HostSet::default();
         for entry in &network.denied_resolved_addresses {
-            let problem = "it is neither an IP address nor a CIDR range";
-            let range = parse_range(entry);
-            let range = range.ok_or_else(|| Error::new(DENIED_RESOLVED, entry, problem))?;
+            let range = parse_range(entry).ok_or_else(|| {
+                let plain = || "it is neither an IP address nor a CIDR range".to_owned();
+                Error::new(
+                    DENIED_RESOLVED,
+                    entry,
+                    names::host(entry).unwrap_or_else(plain),
+                )
+            })?;
             denied_resolved.insert(Pattern {
                 hosts: Hosts::Range(range),
                 port: None,
@@ -86,13 +93,25 @@ impl Layer {
         })
     }
 
-    /// Refuses a masked credential that could never be sent, or whose `extract` cannot work.
+    /// Refuses a masked credential whose hosts are unclear or unreachable, or whose `extract`
+    /// cannot work.
     pub fn check_credentials(&self, settings: &Settings) -> Result<(), Error> {
-        let variables = settings.credentials.env_vars.iter();
-        let variables = variables.map(|v| (v.mode, &v.extract, &v.inject_hosts));
-        let files = settings.credentials.files.iter();
-        let entries = variables.chain(files.map(|f| (f.mode, &f.extract, &f.inject_hosts)));
-        for (_, extract, hosts) in entries.filter(|entry| entry.0 == CredentialMode::Mask) {
+        let variables = settings.credentials.env_vars.iter().map(|v| {
+            let place = ("credentials.envVars", &v.name);
+            (v.mode, place, &v.extract, &v.inject_hosts)
+        });
+        let files = settings.credentials.files.iter().map(|f| {
+            let place = ("credentials.files", &f.path);
+            (f.mode, place, &f.extract, &f.inject_hosts)
+        });
+        let entries = variables.chain(files);
+        let ambiguity = LazyCell::new(|| ambiguous_recipients(&settings.network));
+        for (_, (key, name), extract, hosts) in entries.filter(|e| e.0 == CredentialMode::Mask) {
+            if hosts.is_none()
+                && let Some(problem) = &*ambiguity
+            {
+                return Err(Error::new(key, name, problem));
+            }
             for entry in hosts.iter().flatten() {
                 let key = "credentials: injectHosts";
                 let pattern = Pattern::parse(key, entry)?;
@@ -193,6 +212,11 @@ impl Layer {
         None
     }
 
+    pub fn address_rule(&self, port: u16) -> Option<Rule> {
+        let mut lists = [&self.denied_resolved, &self.denied].into_iter();
+        Some(lists.find_map(|list| list.first_range(port))?.rule.clone())
+    }
+
     pub fn reason(&self, rule: &Rule) -> Option<&str> {
         match (rule.key, &rule.entry) {
             (DENIED, Some(entry)) => self.reasons.get(&**entry).map(String::as_str),
@@ -213,4 +237,32 @@ impl Layer {
         };
         host.is_loopback() && (self.allowing(host)).any(|e| e.covers_port(port) && deliberate(e))
     }
+}
+
+/// What to tell about a mask without `injectHosts`, unless at most one host is allowed.
+fn ambiguous_recipients(network: &Network) -> Option<String> {
+    let granted = network.allow_read.iter().chain(&network.allow_write);
+    let granted = granted.filter_map(|entry| Some(split_path(entry).ok()?.0));
+    let entries = network.allowed_domains.iter().map(String::as_str);
+    let (mut single, mut wide) = (BTreeMap::new(), false);
+    for entry in entries.chain(granted) {
+        let host = match Pattern::parse(ALLOWED, entry).map(|pattern| pattern.hosts) {
+            Ok(Hosts::Name(name)) => name.into(),
+            Ok(Hosts::Range(range)) if range.addr() == range.broadcast() => range.to_string(),
+            _ => {
+                wide = true;
+                continue;
+            }
+        };
+        single.entry(host).or_insert(entry);
+    }
+    if !wide && single.len() <= 1 {
+        return None;
+    }
+    let mut hosts: Vec<_> = single.into_values().collect();
+    hosts.extend(wide.then_some("HOST"));
+    Some(format!(
+        r#"more than one host is allowed, so say which may get this secret: add "injectHosts": [{}] to its entry, with only the hosts that it is for"#,
+        listed(&hosts)
+    ))
 }

@@ -25,7 +25,7 @@ pub use patterns::HostSet;
 pub use requests::Access;
 
 use super::{Rule, Verdict};
-use crate::settings::{AmbiguousTarget, Publish, Settings};
+use crate::settings::{AmbiguousTarget, Publish, Settings, shortened};
 
 /// Where the proxy listens inside a sandbox that has a loopback of its own.
 pub const PROXY_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 61080);
@@ -36,7 +36,7 @@ pub const UNLISTED: Rule = Rule::bare(ALLOWED);
 
 /// An entry that cannot be enforced.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{key}: {entry:?}: {problem}")]
+#[error("{key}: {:?}: {problem}", shortened(entry))]
 pub struct Error {
     /// The settings key.
     pub key: &'static str,
@@ -47,7 +47,7 @@ pub struct Error {
 }
 
 impl Error {
-    pub(super) fn new(key: &'static str, entry: &str, problem: impl Into<String>) -> Self {
+    pub(crate) fn new(key: &'static str, entry: &str, problem: impl Into<String>) -> Self {
         Self {
             key,
             entry: entry.to_owned(),
@@ -107,7 +107,7 @@ impl NetworkPolicy {
         Ok(Self(Arc::new(rules)))
     }
 
-    /// Refuses a masked credential of `layers` that could never be sent. That is a mistake at the
+    /// Refuses a masked credential of `layers` that could go to the wrong host. That is judged at the
     /// start only: later rules must be free to close a secret's hosts.
     pub(super) fn check_credentials(&self, layers: &[Settings]) -> Result<(), Error> {
         let mut pairs = self.0.layers.iter().zip(layers);
@@ -141,6 +141,13 @@ impl NetworkPolicy {
         let closed =
             layers.find_map(|layer| layer.closing(host, address.to_canonical(), port, own));
         closed.map_or(Ok(()), Err)
+    }
+
+    /// A rule of the settings that closes addresses on `port`. While there is one, no name may be
+    /// dialled at an address that has not passed [`Self::vet`].
+    pub fn address_rule(&self, port: u16) -> Option<Rule> {
+        let mut layers = self.0.layers.iter();
+        layers.find_map(|layer| layer.address_rule(port))
     }
 
     /// The refusal of one request on a connection that may be made.

@@ -100,6 +100,7 @@ pub struct Parents {
     own_socks: Option<Parent>,
     http: Option<Result<Parent, Error>>,
     https: Option<Result<Parent, Error>>,
+    all: Option<Result<Parent, Error>>,
     bypass: Option<HostSet>,
 }
 
@@ -113,12 +114,13 @@ impl Parents {
             own_socks: own(ParentProtocol::Socks, network.socks_proxy_port),
             http: parse("network.parentProxy.http", named.http)?.map(Ok),
             https: parse("network.parentProxy.https", named.https)?.map(Ok),
+            all: None,
             bypass: named.no_proxy.as_deref().map(bypass_list),
         })
     }
 
-    /// Reads `HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`, in either case. A bad URL fails only the
-    /// connections that would use it.
+    /// Reads `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY` and `NO_PROXY`, in either case. A bad URL
+    /// fails only the connections that would use it.
     pub fn from_variables(variables: &[(OsString, OsString)]) -> Self {
         let get = |name: &str| {
             let named = |name: String| {
@@ -131,6 +133,7 @@ impl Parents {
         Self {
             http: parent("HTTP_PROXY"),
             https: parent("HTTPS_PROXY"),
+            all: parent("ALL_PROXY"),
             bypass: get("NO_PROXY").as_deref().map(bypass_list),
             ..Self::default()
         }
@@ -168,7 +171,7 @@ impl Parents {
             _ => &[&self.https, &self.http, &fallback.https, &fallback.http],
         };
         let chosen = choices.iter().find_map(|choice| (*choice).clone());
-        chosen.transpose()
+        chosen.or_else(|| fallback.all.clone()).transpose()
     }
 }
 

@@ -10,6 +10,7 @@ use ipnet::IpNet;
 use super::Error;
 use super::host::{HostName, split_port};
 use crate::policy::Rule;
+use crate::settings::spelling::names;
 
 const LOCALHOST: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::LOCALHOST),
@@ -35,7 +36,8 @@ pub(super) struct Pattern {
 
 impl Pattern {
     pub fn parse(key: &'static str, entry: &str) -> Result<Self, Error> {
-        let (hosts, port) = read(entry).map_err(|problem| Error::new(key, entry, problem))?;
+        let refuse = |problem| Error::new(key, entry, names::host(entry).unwrap_or(problem));
+        let (hosts, port) = read(entry).map_err(refuse)?;
         let rule = Rule::entry(key, Arc::<str>::from(entry));
         Ok(Self { hosts, port, rule })
     }
@@ -141,6 +143,13 @@ impl HostSet {
             && self.names.is_empty()
             && self.below.is_empty()
             && self.ranges.is_empty()
+    }
+
+    /// The first entry, in the order of the alphabet, that covers addresses on `port`.
+    pub(super) fn first_range(&self, port: u16) -> Option<&Pattern> {
+        let ranges = self.ranges.values().flatten();
+        let ranges = ranges.filter(|pattern| pattern.covers_port(port));
+        ranges.min_by_key(|pattern| &pattern.rule.entry)
     }
 
     /// The most specific entry that covers `host` on `port`.

@@ -139,7 +139,7 @@ fn host_glob(host: &str) -> Option<DeniedHosts> {
 }
 
 /// An entry's host, and its path in the forms in which requests are matched.
-fn split_path(entry: &str) -> Result<(&str, Readings), String> {
+pub(super) fn split_path(entry: &str) -> Result<(&str, Readings), String> {
     if entry.contains("://") {
         return Err("write the host and the path, without a scheme".into());
     }
