@@ -180,7 +180,13 @@ impl Prepared {
         let masked = request.apply(text, &mut self.secrets);
         match masked.with_context(|| request.place.clone())? {
             Masked::Text(masked) => *text = masked,
-            Masked::Withheld => *value = None,
+            Masked::Withheld => {
+                *value = None;
+                self.warnings.push(format!(
+                    "{}: extract matches nothing, so the value is withheld",
+                    request.place
+                ));
+            }
             Masked::Unmatched => self.warnings.push(format!(
                 "{}: extract matches nothing, so the command can read the value as it is",
                 request.place

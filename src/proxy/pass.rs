@@ -87,6 +87,8 @@ impl Pass {
         if let Some(address) = self.address.get() {
             let vetted = policy.vet(host, address, port, &gate.resolver.own_addresses()?);
             vetted.map_err(|rule| self.refuse(&rule))?;
+        } else if let Some(rule) = policy.address_rule(port).filter(|_| self.connected.get()) {
+            return Err(self.refuse(&rule));
         }
         let (usage, claim) = &*self.current.borrow();
         self.judge(&policy, usage, claim.as_ref())

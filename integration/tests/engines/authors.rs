@@ -47,7 +47,7 @@ fn another_spelling_does_not_unmask_a_file() {
         machine.write("one/rootfs/token", "real-token-value");
         let mut bundle = machine.bundle("one");
         bundle.settings(masking(
-            json!({"path": "/workspace/../token", "mode": "mask", "extract": "(nomatch)"}),
+            json!({"path": "/workspace/../token", "mode": "mask", "extract": "(nomatch)", "onExtractNoMatch": "warn"}),
         ));
         assert_eq!(bundle.run("cat /token").ok(), "real-token-value");
         machine.add_profile("masked", masking(json!({"path": "/token", "mode": "mask"})));
