@@ -31,6 +31,7 @@ mod proxy;
 mod sandbox;
 #[allow(unsafe_code)]
 mod sys;
+mod workspace;
 
 pub use events::{Action, Event, Fix, Operation, Rule};
 pub use sandbox::{Builder, Child, Command, Error, Output, Sandbox, Settings, Verdict, annotate};

@@ -17,6 +17,7 @@ use crate::credentials::{self, Secrets, Sources};
 use crate::oversight::Oversight;
 use crate::proxy::doors::Doors;
 use crate::proxy::{self, Options, Proxy};
+use crate::workspace::{self, Provision};
 
 const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
 
@@ -46,10 +47,12 @@ impl Stage {
         let temp = run.temp();
         fs::create_dir(&temp)?;
 
-        let context = run.place(oversight.context());
+        let mut context = run.place(oversight.context());
+        context.caches.by_variables = true;
+        Provision::without_guard(&mut context);
         let layers = std::slice::from_ref(&oversight.settings);
         let policy = Policy::new(layers, &context)?;
-        let prepared = credentials::prepare(&Sources {
+        let mut prepared = credentials::prepare(&Sources {
             layers,
             variables: &oversight.environment,
             originals: &oversight.environment,
@@ -67,6 +70,13 @@ impl Stage {
             read: &credentials::read_file,
             roots: &credentials::host_roots,
         })?;
+        let caches = Provision {
+            files: &policy.files,
+            context: &context,
+            staged_at: None,
+        };
+        prepared.warnings.extend(caches.make());
+        workspace::point_tools(&policy.files, &mut prepared.environment);
         for warning in policy
             .files
             .warnings()

@@ -1,5 +1,6 @@
 //! The OCI runtime spec of a host bundle: one whose root is the host's own.
 
+mod caches;
 mod covers;
 mod system;
 mod walls;

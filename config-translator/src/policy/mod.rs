@@ -1,6 +1,7 @@
 //! What a workload may do, as pure questions. A policy is a stack of layers, and an act must pass
 //! every layer.
 
+pub mod caches;
 mod context;
 pub mod environment;
 pub mod files;

@@ -4,6 +4,7 @@
 //! JSON Schema. Serialising leaves out every key that holds its default.
 
 mod amend;
+mod caches;
 mod credentials;
 mod dialects;
 mod fault;
@@ -24,6 +25,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use amend::{Addition, amend};
+pub use caches::{CacheKind, ToolCache};
 pub use credentials::{
     CredentialFile, CredentialMode, CredentialVariable, Credentials, Environment, OnNoMatch,
 };
@@ -44,7 +46,7 @@ pub struct Settings {
     /// needs `network.default` to be "deny".
     #[serde(skip_serializing_if = "is_default")]
     pub default: Option<Fallback>,
-    /// Tools whose hosts, cache folders and variables are added to these settings.
+    /// Tools that get their hosts, their variables, and caches of the project's own.
     #[serde(skip_serializing_if = "is_default")]
     pub presets: Vec<Preset>,
     /// Which files may be read and written. A container without this section keeps the filesystem

@@ -1,12 +1,9 @@
-//! What each well-known tool needs: its hosts, cache folders and variables.
-//!
-//! The folders are caches alone. `~/.cargo`, `~/go` and `~/.m2` also hold programs and
-//! configuration that the host runs, so they are never opened whole.
+//! What each well-known tool needs: its hosts and variables. Its caches are in [`super::caches`].
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{PathEntry, Settings};
+use super::{CacheKind, Settings};
 use crate::policy::PRIVATE_TEMP;
 
 /// A tool whose needs are known.
@@ -29,6 +26,15 @@ pub enum Preset {
 }
 
 impl Preset {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Npm,
+        Self::Pip,
+        Self::Cargo,
+        Self::Go,
+        Self::Maven,
+        Self::Github,
+    ];
+
     fn hosts(self) -> &'static [&'static str] {
         match self {
             Self::Npm => &["registry.npmjs.org", "registry.yarnpkg.com"],
@@ -42,38 +48,6 @@ impl Preset {
                 "codeload.github.com",
                 "*.githubusercontent.com",
             ],
-        }
-    }
-
-    fn folders(self) -> &'static [&'static str] {
-        let mac = cfg!(target_os = "macos");
-        match self {
-            Self::Npm if mac => &[
-                "~/.npm",
-                "~/Library/Caches/Yarn",
-                "~/Library/Caches/pnpm",
-                "~/Library/pnpm/store",
-            ],
-            Self::Npm => &[
-                "~/.npm",
-                "~/.cache/yarn",
-                "~/.cache/pnpm",
-                "~/.local/share/pnpm/store",
-            ],
-            Self::Pip if mac => &["~/Library/Caches/pip", "~/.cache/uv"],
-            Self::Pip => &["~/.cache/pip", "~/.cache/uv"],
-            Self::Cargo => &[
-                "~/.cargo/registry",
-                "~/.cargo/git",
-                "~/.cargo/.package-cache",
-                "~/.cargo/.package-cache-mutate",
-                "~/.cargo/.global-cache",
-                "~/.cargo/.global-cache-journal",
-            ],
-            Self::Go if mac => &["~/go/pkg", "~/Library/Caches/go-build"],
-            Self::Go => &["~/go/pkg", "~/.cache/go-build"],
-            Self::Maven => &["~/.m2/repository"],
-            Self::Github => &["~/.cache/gh"],
         }
     }
 
@@ -92,24 +66,30 @@ impl Preset {
 }
 
 impl Settings {
-    /// These settings with each preset replaced by what it stands for. A variable that the
-    /// settings set themselves keeps their value.
+    /// These settings with each preset's hosts and variables added. A variable that the settings
+    /// set themselves keeps their value. The presets stay, since caches depend on the run.
     #[must_use]
     pub fn expanded(mut self) -> Self {
         let mut presets = Vec::new();
         add_new(&mut presets, std::mem::take(&mut self.presets).into_iter());
-        for preset in presets {
+        for &preset in &presets {
             let hosts = preset.hosts().iter().map(|host| (*host).to_owned());
             add_new(&mut self.network.allowed_domains, hosts);
-            let folders = preset.folders().iter().map(|path| PathEntry::from(*path));
-            add_new(
-                &mut self.filesystem.get_or_insert_default().allow_write,
-                folders,
-            );
+            self.filesystem.get_or_insert_default();
+            let caches = preset.caches().iter();
+            // The tool tries to write these on every run, and does well without.
+            for ledger in caches.filter(|cache| cache.kind == CacheKind::Ledger) {
+                let quiet = self.ignore_violations.entry("*".to_owned()).or_default();
+                add_new(
+                    quiet,
+                    ledger.variables.iter().map(|(_, name)| format!("/{name}")),
+                );
+            }
             if let Some((name, value)) = preset.variable() {
                 self.environment.set.entry(name.to_owned()).or_insert(value);
             }
         }
+        self.presets = presets;
         self
     }
 }
@@ -131,7 +111,7 @@ mod tests {
     }
 
     #[test]
-    fn a_preset_adds_hosts_caches_and_variables_once() {
+    fn a_preset_adds_hosts_and_variables_once_and_opens_no_folder() {
         let text = r#"{"presets": ["maven", "maven"], "network": {"allowedDomains": ["a.test"]}}"#;
         let settings = read(text).expanded();
         assert_eq!(
@@ -139,7 +119,10 @@ mod tests {
             ["a.test", "repo.maven.apache.org", "repo1.maven.org"]
         );
         let writable = &settings.filesystem.as_ref().unwrap().allow_write;
-        assert_eq!(writable, &["~/.m2/repository".into()]);
+        assert_eq!(
+            (writable.len(), &settings.presets[..]),
+            (0, &[Preset::Maven][..])
+        );
         assert!(settings.environment.set["JAVA_TOOL_OPTIONS"].contains(PRIVATE_TEMP));
         assert_eq!(settings.clone().expanded(), settings);
     }

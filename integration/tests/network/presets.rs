@@ -44,7 +44,9 @@ with zipfile.ZipFile("m.zip", "w") as out: [out.write(name) for name in sys.argv
         // A mock cannot sign for the checksum database. go leaves its cache read-only.
         let script = "GOSUMDB=off go build -mod=mod -modcacherw";
         only_with_preset(rig, "go", HOST, script);
-        assert!(rig.has(rig.home.join("go/pkg/mod/a.test/m@v1.0.0/m.go")));
+        let module = "test -f ~/go/pkg/mod/a.test/m@v1.0.0/m.go";
+        rig.sh(module).ok();
+        rig.outside(module).fails();
     });
 }
 
@@ -73,6 +75,8 @@ fn maven_downloads_a_parent_into_its_repository() {
             -Djavax.net.ssl.trustStore=trust -Djavax.net.ssl.trustStorePassword=unused" \
             mvn -q -B -U -gs none.xml validate"#;
         only_with_preset(rig, "maven", HOST, script);
-        assert!(rig.has(rig.home.join(".m2/repository/g/p/1/p-1.pom")));
+        let parent = "test -f ~/.m2/repository/g/p/1/p-1.pom";
+        rig.sh(parent).ok();
+        rig.outside(parent).fails();
     });
 }

@@ -50,6 +50,8 @@ impl Bundle {
             let path = text(source.into(), "a path")?;
             files.deny_write.push(PathEntry::literal(path));
         }
+        // The project's caches are found, made and mounted when the bundle runs.
+        context.caches = Default::default();
         let mut policy = Policy::new(std::slice::from_ref(&settings), &context)?;
         policy.files.expand_reads()?;
 

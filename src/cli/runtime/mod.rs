@@ -1,6 +1,7 @@
 //! The `srt-runtime` command: the tools for writing a policy, and the verbs of an OCI runtime.
 
 mod bundle;
+mod cache;
 mod check;
 mod init;
 mod learn;
@@ -57,6 +58,8 @@ enum Tool {
     Explain(question::Explain),
     /// Print the settings with the additions that a log's refusals call for
     Learn(learn::Learn),
+    /// List or clear the caches that presets keep for each project
+    Cache(cache::Cache),
     /// Write an OCI bundle that runs a command on this host under the settings
     Bundle(bundle::Bundle),
     /// Print the Seatbelt profile that macOS would enforce
@@ -88,6 +91,7 @@ impl Tool {
             Self::Init(init) => init.run(),
             Self::Check(source) => check::run(&source),
             Self::Learn(learn) => learn.run(),
+            Self::Cache(cache) => cache.run(),
             Self::Bundle(bundle) => bundle.run(),
             Self::Seatbelt(source) => print_profile(&source),
             Self::Schema => print(format!("{:#}\n", config_translator::settings::schema())),
@@ -107,7 +111,10 @@ fn print_profile(source: &Source) -> Result<()> {
         terminals: Vec::new(),
         hidden: Vec::new(),
     };
-    let loaded = source.load_in(run.place(source.context()?))?;
+    let mut context = run.place(source.context()?);
+    context.caches.by_variables = true;
+    crate::workspace::Provision::without_guard(&mut context);
+    let loaded = source.load_in(context)?;
     for file in &loaded.settings.credentials.files {
         let masked = file.mode == config_translator::settings::CredentialMode::Mask;
         let path = loaded.context.anchor(&file.path).filter(|_| masked);

@@ -1,0 +1,9 @@
+//! What is kept for a project between runs.
+
+mod caches;
+mod store;
+mod tree;
+mod warm;
+
+pub use caches::{Provision, point_tools};
+pub use store::{Project, cache_context};
