@@ -39,7 +39,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(oversight: &Oversight, command: &[OsString], level: Level) -> Result<Self> {
-        let settings = oversight.settings.clone();
+        let mut settings = oversight.settings.clone();
         let scratch = (!level.has_namespaces()).then(Scratch::new).transpose()?;
         let mut context = oversight.context();
         context.sources.extend(crate::lifecycle::steering_paths());
@@ -50,6 +50,7 @@ impl Job {
                 .retain(|folder| level == Level::Nested && folder == Path::new("/dev/shm"));
             context.private.push(scratch.temp());
         }
+        super::caches::suit(level, &mut settings, &mut context)?;
         let mut prepared = prepare(oversight, &context, level, scratch.as_ref())?;
         context.hidden = std::mem::take(&mut prepared.hidden);
 
@@ -59,6 +60,7 @@ impl Job {
             policy.files.expand_writes()?;
         }
         refuse_what_needs_more(&settings, level)?;
+        super::caches::provide(&policy, &context, &mut prepared);
         let warnings = prepared
             .warnings
             .iter()

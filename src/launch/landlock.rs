@@ -116,6 +116,11 @@ pub fn workload_ruleset(duties: &Duties<'_>) -> Result<Option<OwnedFd>> {
     for (root, _) in roots.iter().flat_map(|layer| layer.allow_write.literals()) {
         rules.grant(root, every_change())?;
     }
+    for cache in duties.files.caches().filter(|_| roots.is_some()) {
+        if cache.is_mounted && cache.source().is_some() {
+            rules.grant(&cache.path, every_change())?;
+        }
+    }
     let private = duties
         .files
         .layers()

@@ -3,6 +3,7 @@
 //! Three processes take part. The `sidecar` is `srt` itself, and stays outside. It starts `init`,
 //! which builds the sandbox and then serves as its guard, and init starts the `workload`.
 
+pub mod caches;
 pub mod confine;
 mod descendants;
 mod init;

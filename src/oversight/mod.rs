@@ -150,7 +150,12 @@ impl Oversight {
     /// What the settings' paths are read against.
     pub fn context(&self) -> Context {
         let files = self.settings_file.iter().chain(&self.logs);
-        sources::context(self.workspace.clone(), files.cloned())
+        let mut context = sources::context(self.workspace.clone(), files.cloned());
+        if !self.settings.presets.is_empty() {
+            let given = |name: &str| self.environment.iter().rfind(|(own, _)| own == name);
+            (context.caches).read_variables(|name| Some(given(name)?.1.clone()));
+        }
+        context
     }
 
     /// The library's callback, if it has one.

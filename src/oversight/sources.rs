@@ -32,6 +32,7 @@ pub fn settings_path(named: Option<&Path>) -> Result<Option<PathBuf>> {
 /// What the paths of a run in `workspace` are read against. `files` cannot be written.
 pub fn context(workspace: PathBuf, files: impl IntoIterator<Item = PathBuf>) -> Context {
     let mut context = Context::new(workspace, std::env::home_dir());
+    context.caches = crate::workspace::cache_context(&context.cwd);
     context.sources.extend(files);
     // A later run may go by the default file, whichever this one goes by.
     let default = default_file().filter(|file| !context.sources.contains(file));

@@ -47,11 +47,9 @@ fn init_finds_the_projects_tools_hides_credentials_and_overwrites_nothing() {
 #[test]
 fn a_preset_opens_its_cache_before_it_exists_and_no_more() {
     each_user(|scene| {
-        let script = "mkdir -p ~/.m2/repository/a && touch ~/.m2/repository/a/b";
+        let script =
+            r#"at=${MAVEN_OPTS#*=}; at=${at:-~/.m2/repository}; mkdir -p $at/a && touch $at/a/b"#;
         scene.inside(script).fails();
-        if cfg!(target_os = "macos") {
-            scene.mkdir(scene.home.join(".m2"));
-        }
         scene.set(json!({"presets": ["maven"]}));
         scene.inside(script).ok();
         scene.inside("touch ~/.m2/settings.xml").fails();
@@ -75,10 +73,7 @@ fn check_prints_settings_that_mean_the_same_and_no_password() {
         &effective["network"]["allowedDomains"],
         json!("index.crates.io")
     ));
-    assert!(holds(
-        &files["allowWrite"],
-        json!(scene.home.join(".cargo/registry"))
-    ));
+    assert_eq!(effective["presets"], json!(["cargo"]));
     assert!(holds(&files["allowWrite"], json!(scene.work.join("out"))));
     assert!(holds(
         &files["denyWrite"],

@@ -90,6 +90,7 @@ pub fn covers(files: &FilePolicy, cwd: &Path, guarded: bool) -> Covers {
         root_is_writable: root == Access::Writable,
         mounts: render(files, &planned, cwd),
     }
+    .with_caches(files, guarded)
 }
 
 /// The existing paths that have to be mounted writable for one layer's grants.

@@ -21,6 +21,8 @@ pub struct Context {
     pub private: Vec<PathBuf>,
     /// An engine built the filesystem, so a layer with no `filesystem` section leaves it alone.
     pub container: bool,
+    /// Where the project's caches are kept.
+    pub caches: super::caches::CacheContext,
 }
 
 impl Context {
@@ -34,6 +36,7 @@ impl Context {
             hidden: Vec::new(),
             private: private.map(PathBuf::from).into(),
             container: false,
+            caches: Default::default(),
         }
     }
 

@@ -22,7 +22,7 @@ use crate::credentials::{self, Secrets, Shown, Sources};
 use crate::guard::{Calls, Watch};
 use crate::launch::landlock::{self, Duties};
 use crate::launch::mounts::{self, Extras, OWN_FOLDER};
-use crate::launch::{network, terminal};
+use crate::launch::{caches, network, terminal};
 use crate::lifecycle::bundle::Bundle;
 use crate::lifecycle::program::{Program, groups};
 use crate::lifecycle::{capabilities, namespaces};
@@ -51,6 +51,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     let surroundings = entry::surroundings(has_file_rules);
 
     let variables = entry::variables(process);
+    caches::suit_bundle(&mut layers, &mut context, &variables)?;
     // A host bundle holds no secret, so there they come from whoever runs it.
     let originals = if bundle.is_host() {
         std::env::vars_os().collect()
@@ -100,6 +101,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     }
     let mut policy = Policy::new(&layers, &context)?;
     policy.files.expand_reads()?;
+    caches::provide_to_bundle(&policy, &context, &mut prepared);
     for warning in prepared
         .warnings
         .iter()
@@ -121,7 +123,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     if bundle.is_host() {
         // The rules go on top of the bundle's own mounts, which were planned for the host as it was.
         mounts::build(
-            &bundle.whole_spec(),
+            &caches::staged(bundle.whole_spec(), &policy, &context),
             &Extras {
                 terminal: terminal::name(),
                 ..Extras::default()

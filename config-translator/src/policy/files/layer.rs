@@ -32,6 +32,8 @@ pub struct Layer {
     pub approaches: Vec<PathBuf>,
     /// The folders that only this sandbox sees.
     pub private: PathSet,
+    /// The project's own caches.
+    pub caches: Vec<crate::policy::caches::Cache>,
     /// The host's Unix sockets that can be reached. `None` opens them all.
     pub sockets: Option<PathSet>,
     /// A path that no list names can be written.
@@ -175,6 +177,9 @@ impl Layer {
                 .deny(set, &mut layer.pinned);
         }
         layer.add_grants(settings, files, context)?;
+        if !off {
+            layer.add_caches(settings, context)?;
+        }
         let mut names = Names::new(
             resolve(&context.cwd).path,
             settings.search_depth(),
@@ -387,6 +392,9 @@ impl Layer {
         }
         if let Some(rule) = self.private.covering(path) {
             return Verdict::allow(rule.clone());
+        }
+        if let Some(verdict) = self.caches.iter().find_map(|cache| cache.may_change(path)) {
+            return verdict;
         }
         if let Some(rule) = self
             .names

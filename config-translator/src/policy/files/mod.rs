@@ -2,6 +2,7 @@
 //!
 //! Every question takes an absolute path with no symlink in it, as [`resolve`] gives.
 
+mod caches;
 mod existing;
 mod expand;
 mod glob;
