@@ -33,6 +33,7 @@ pub struct Stage {
 
 impl Stage {
     pub fn set(oversight: &Oversight) -> Result<Self> {
+        config_translator::oci::refuse_lowered_bound(&oversight.settings)?;
         let folder = make_folder().context("cannot make a private folder in /tmp")?;
         let listener =
             TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen for the proxy")?;

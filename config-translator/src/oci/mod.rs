@@ -3,6 +3,7 @@
 mod caches;
 mod covers;
 mod system;
+mod temporary;
 mod walls;
 
 use std::collections::{HashMap, HashSet};
@@ -13,6 +14,7 @@ use oci_spec::runtime::{
     Capability, Linux, LinuxCapabilities, LinuxIdMapping, LinuxIdMappingBuilder, LinuxNamespace,
     LinuxNamespaceType, Mount, Process, Root, Spec, User,
 };
+pub use temporary::{TEMPORARY_SOURCE, refuse_lowered_bound, temporary_mounts};
 pub use walls::{TERMINAL_INPUT, Walls, walls};
 
 use crate::policy::{Error, Policy};
@@ -53,7 +55,7 @@ pub fn host_spec(
     guarded: bool,
 ) -> Result<Spec, Error> {
     let covers = covers(&policy.files, &workload.cwd, guarded);
-    let mut mounts = system::mounts(&settings.devices, covers.root_is_writable)?;
+    let mut mounts = system::mounts(settings, covers.root_is_writable)?;
     mounts.extend(covers.mounts);
     let mut root = Root::default();
     root.set_path("/".into())

@@ -4,9 +4,10 @@ use std::path::Path;
 
 use oci_spec::runtime::Mount;
 
-use super::mount;
+use super::{mount, temporary_mounts};
 use crate::policy::files::existing_matches;
-use crate::policy::{Error, PRIVATE_TEMP, Rule};
+use crate::policy::{Error, Rule};
+use crate::settings::Settings;
 
 const HARMLESS_DEVICES: [&str; 6] = ["null", "zero", "full", "random", "urandom", "tty"];
 /// A device can be written through a read-only mount, but its mode cannot be changed.
@@ -21,7 +22,7 @@ const OWN: [&str; 6] = [
     "/dev/mqueue",
 ];
 
-pub(super) fn mounts(devices: &[String], root_is_writable: bool) -> Result<Vec<Mount>, Error> {
+pub(super) fn mounts(settings: &Settings, root_is_writable: bool) -> Result<Vec<Mount>, Error> {
     let mut mounts = vec![
         mount("proc", "proc", "/proc", "nosuid nodev noexec"),
         mount("tmpfs", "tmpfs", "/dev", "ro nosuid nodev mode=755"),
@@ -31,13 +32,12 @@ pub(super) fn mounts(devices: &[String], root_is_writable: bool) -> Result<Vec<M
             "/dev/pts",
             "nosuid noexec newinstance ptmxmode=0666 mode=0620",
         ),
-        mount("tmpfs", "shm", "/dev/shm", "nosuid nodev mode=1777"),
-        mount("tmpfs", "tmpfs", PRIVATE_TEMP, "nosuid nodev mode=1777"),
     ];
+    mounts.extend(temporary_mounts(std::slice::from_ref(settings), true));
     let mut nodes: Vec<_> = HARMLESS_DEVICES
         .map(|name| Path::new("/dev").join(name))
         .into();
-    for entry in devices {
+    for entry in &settings.devices {
         let pattern = entry.trim_start_matches("/dev/").trim_end_matches('/');
         let mut found = existing_matches(
             Path::new("/dev"),

@@ -21,6 +21,15 @@ pub struct Resources {
     )]
     #[schemars(with = "Option<Amount>")]
     pub memory: Option<u64>,
+    /// Linux: room in TMPDIR and /dev/shm together, written as for `memory`. The default is "4G",
+    /// or half of the memory if that is less.
+    #[serde(
+        skip_serializing_if = "is_default",
+        serialize_with = "write_size",
+        deserialize_with = "read_size"
+    )]
+    #[schemars(with = "Option<Amount>")]
+    pub temp_size: Option<u64>,
     /// Processor time, in processors: 0.5 or 2.
     #[serde(skip_serializing_if = "is_default")]
     #[schemars(range(min = 0.01))]
