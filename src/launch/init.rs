@@ -35,6 +35,8 @@ pub fn main(job: &mut Job, sidecar: Channel, signals: &Signals, ids: (Uid, Gid))
     }
     if let Some(scratch) = &job.scratch {
         scratch.remove();
+    } else if matches!(ended, Ok(1..)) && super::temporary::is_short() {
+        let _ = sidecar.send(&ToSidecar::ShortOfSpace, &[]);
     }
     let message = match ended.map_err(anyhow::Error::downcast) {
         Ok(status) => ToSidecar::Ended(status),

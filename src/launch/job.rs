@@ -157,6 +157,9 @@ fn prepare(
 }
 
 fn refuse_what_needs_more(settings: &Settings, level: Level) -> Result<()> {
+    if !level.has_namespaces() {
+        oci::refuse_lowered_bound(settings)?;
+    }
     let network = &settings.network;
     ensure!(
         level == Level::Full || network.publish.is_empty(),

@@ -21,6 +21,8 @@ pub enum ToSidecar {
     Guarded,
     /// The workload was stopped by this signal.
     Stopped(i32),
+    /// The command has failed, and its temporary space is full.
+    ShortOfSpace,
     /// No process of the workload is left.
     Ended(u8),
     NoNamespaces(String),

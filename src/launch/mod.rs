@@ -21,6 +21,7 @@ pub mod seccomp;
 mod sidecar;
 mod signals;
 pub mod status;
+mod temporary;
 pub mod terminal;
 mod workload;
 

@@ -252,6 +252,9 @@ impl Sidecar {
                     *events = channels.next();
                 }
                 // With no terminal there is no shell to continue us.
+                (ToSidecar::ShortOfSpace, _) => {
+                    eprintln!("{}", super::temporary::SHORTAGE)
+                }
                 (ToSidecar::Stopped(signal), _) if on_terminal => {
                     signals.suffer(signal.try_into()?)
                 }

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use config_translator::oci;
-use config_translator::policy::PRIVATE_TEMP;
 use config_translator::policy::files::{FilePolicy, resolve};
 use oci_spec::runtime::{Mount, Spec};
 use rustix::fs::{Mode, OFlags};
@@ -73,7 +72,12 @@ pub fn build(spec: &Spec, extras: &Extras<'_>) -> Result<()> {
 }
 
 /// Puts the file rules on a container's finished root, and enters `cwd`.
-pub fn cover(files: &FilePolicy, cwd: &Path, extras: &Extras<'_>) -> Result<()> {
+pub fn cover(
+    files: &FilePolicy,
+    cwd: &Path,
+    temporary: Vec<Mount>,
+    extras: &Extras<'_>,
+) -> Result<()> {
     let covers = oci::covers(files, cwd, true);
     // These two stay as the engine made them.
     let mut mounts: Vec<_> = ["/dev", "/proc"]
@@ -85,12 +89,7 @@ pub fn cover(files: &FilePolicy, cwd: &Path, extras: &Extras<'_>) -> Result<()> 
         OWN_FOLDER,
         "ro nosuid nodev mode=755",
     ));
-    mounts.push(oci::mount(
-        "tmpfs",
-        "tmpfs",
-        PRIVATE_TEMP,
-        "nosuid nodev mode=1777",
-    ));
+    mounts.extend(temporary);
     mounts.extend(covers.mounts);
     apply(&mounts, &[], covers.root_is_writable, cwd, extras)
 }

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use config_translator::oci::{COPY_SYMLINK, MASK};
+use config_translator::oci::{COPY_SYMLINK, MASK, TEMPORARY_SOURCE};
 use oci_spec::runtime::Mount;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
@@ -23,6 +23,8 @@ pub enum Step<'a> {
         flags: Flags,
         parameters: Vec<&'a str>,
     },
+    /// A folder of the one tmpfs that holds the temporary space.
+    Temporary(Flags, Vec<&'a str>),
     /// The path has gone since it was planned.
     Nothing,
 }
@@ -62,6 +64,9 @@ pub fn prepare(mount: &Mount) -> Result<Step<'_>> {
             "rw" | "private" | "rprivate" => {}
             other => parameters.push(other),
         }
+    }
+    if !binds && mount.source().as_deref() == Some(Path::new(TEMPORARY_SOURCE)) {
+        return Ok(Step::Temporary(flags, parameters));
     }
     if !binds {
         return Ok(Step::Filesystem {

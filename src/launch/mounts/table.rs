@@ -7,8 +7,8 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use config_translator::oci::MASK;
-use rustix::fs::{FileType, Mode, fstat, makedev};
+use config_translator::oci::{MASK, TEMPORARY_SOURCE};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, chmodat, fstat, makedev, mkdirat, openat};
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags as Flags, MoveMountFlags, fsconfig_create,
@@ -39,6 +39,8 @@ pub struct Table {
     own: Vec<u64>,
     /// Those that become read-only once they are furnished.
     unsealed: Vec<OwnedFd>,
+    /// The root of the temporary space, which the first of its folders covers.
+    temporary: Option<OwnedFd>,
 }
 
 fn is_folder(fd: &OwnedFd) -> Result<bool> {
@@ -52,6 +54,7 @@ impl Table {
             Step::Attach(tree) => self.attach(&tree, at),
             Step::Symlink(target) if self.make_parents(at)? => Ok(symlink(target, at)?),
             Step::Symlink(_) => Ok(()),
+            Step::Temporary(flags, parameters) => self.attach_temporary(flags, &parameters, at),
             Step::Mask => {
                 let null = handle(Path::new(MASK))?;
                 let status = fstat(&null)?;
@@ -111,6 +114,25 @@ impl Table {
                 parameters,
             } => self.attach(&make(kind, flags, &parameters)?, at),
         }
+    }
+
+    fn attach_temporary(&mut self, flags: Flags, parameters: &[&str], at: &Path) -> Result<()> {
+        let root = match self.temporary.take() {
+            Some(root) => root,
+            None => {
+                let root = make_from("tmpfs", TEMPORARY_SOURCE, flags, parameters)?;
+                // Before Linux 6.15 only an attached mount can be copied.
+                self.attach(&root, at)?;
+                self.own.push(fstat(&root)?.st_dev);
+                root
+            }
+        };
+        let name = at.file_name().context("it has no name")?;
+        mkdirat(&root, name, Mode::RWXU)?;
+        chmodat(&root, name, Mode::from_raw_mode(0o1777), AtFlags::empty())?;
+        let folder = openat(&root, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        self.temporary = Some(root);
+        self.attach(&copy(&folder, flags)?, at)
     }
 
     fn attach(&self, tree: &OwnedFd, at: &Path) -> Result<()> {
@@ -210,8 +232,17 @@ fn move_onto(tree: &OwnedFd, target: &OwnedFd) -> rustix::io::Result<()> {
 }
 
 fn make(kind: &str, flags: Flags, parameters: &[&str]) -> rustix::io::Result<OwnedFd> {
+    make_from(kind, kind, flags, parameters)
+}
+
+fn make_from(
+    kind: &str,
+    source: &str,
+    flags: Flags,
+    parameters: &[&str],
+) -> rustix::io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_set_string(&context, "source", kind)?;
+    fsconfig_set_string(&context, "source", source)?;
     for parameter in parameters {
         match parameter.split_once('=') {
             Some((key, value)) => fsconfig_set_string(&context, key, value)?,

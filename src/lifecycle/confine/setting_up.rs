@@ -134,6 +134,11 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     mounts::cover(
         &policy.files,
         &context.cwd,
+        // An engine's `/dev/shm` stays.
+        config_translator::oci::temporary_mounts(
+            &layers,
+            bundle.is_host() && Path::new("/dev/shm").is_dir(),
+        ),
         &Extras {
             shown: &prepared.files,
             seals,
