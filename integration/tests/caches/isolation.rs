@@ -89,6 +89,7 @@ fn what_allow_write_names_stays_the_hosts() {
         );
         scene.inside(PLANT).ok();
         scene.outside(PLANTED).ok();
+        assert_eq!(under(scene, "no-mounts", "echo $CARGO_HOME").ok(), "");
         scene.inside("touch ~/.npm/_logs/a ~/.npm/b").ok();
         assert_eq!(scene.outside("cd ~/.npm; find . -type f").ok(), "./_logs/a");
     });

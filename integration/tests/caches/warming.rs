@@ -94,10 +94,16 @@ fn cargo_builds_offline_from_what_the_host_had_fetched() {
         scene.write("Cargo.toml", manifest("b") + needs);
         scene.write("src/lib.rs", "pub use a::A;");
         let cargo = std::path::Path::new(env!("CARGO"));
-        scene.command(cargo).arg("fetch").run().ok();
+        let rustc = cargo.with_file_name("rustc");
+        scene
+            .command(cargo)
+            .env("RUSTC", &rustc)
+            .arg("fetch")
+            .run()
+            .ok();
         presets(scene, json!({"allowWrite": ["."]}));
         let mut build = scene.srt();
-        build.env("RUSTC", cargo.with_file_name("rustc")).arg(cargo);
+        build.env("RUSTC", &rustc).arg(cargo);
         let built = build.args(["build", "--offline"]).run();
         assert!(!built.exits(0).stderr.contains("warning"), "{built:#?}");
     });

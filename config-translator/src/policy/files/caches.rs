@@ -27,13 +27,38 @@ impl Layer {
             let (project, cwd) = (resolve(project).path, resolve(&context.cwd).path);
             let home = context.home.as_ref().map(|home| resolve(home).path);
             let cwd_holds_home = home.is_some_and(|home| home.starts_with(&cwd));
-            for found in locate(settings, context)? {
+            let all = locate(settings, context)?;
+            let by_variables = context.caches.by_variables;
+            // One variable moves all of cargo's, and must stay if the user has opened one of them.
+            let is_opened = |found: &&Location| {
+                self.allow_write
+                    .exactly(&resolve(&found.path).path)
+                    .is_some()
+            };
+            let opened = all.iter().filter(|_| by_variables).filter(is_opened);
+            let staying: Vec<_> = opened
+                .flat_map(|found| found.tool.variables)
+                .map(|(name, _)| name)
+                .collect();
+            for found in &all {
                 let path = resolve(&found.path).path;
+                if found
+                    .tool
+                    .variables
+                    .iter()
+                    .any(|(name, _)| staying.contains(&name))
+                {
+                    if self.allow_write.exactly(&path).is_none() {
+                        self.deny_write
+                            .insert(path, Rule::entry(HOST_CACHE, found.tool.name));
+                    }
+                    continue;
+                }
                 // A cache that was put into the project is the project's own already.
                 let is_own = found.is_chosen && path.starts_with(&cwd) && !cwd_holds_home;
                 let mut needed = stores.iter().map(|store| &store.path).chain([&cwd]);
                 if !is_own && !is_kernels(&path) && !needed.any(|one| one.starts_with(&path)) {
-                    self.add_cache(&found, &project, !context.caches.by_variables);
+                    self.add_cache(found, &project, !by_variables);
                 }
             }
         }
