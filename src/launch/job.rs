@@ -43,7 +43,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(oversight: &Oversight, command: &[OsString], level: Level) -> Result<Self> {
-        let settings = oversight.settings.clone();
+        let mut settings = oversight.settings.clone();
         let scratch = (!level.has_namespaces()).then(Scratch::new).transpose()?;
         let mut context = oversight.context();
         context.sources.extend(crate::lifecycle::steering_paths());
@@ -54,6 +54,7 @@ impl Job {
                 .retain(|folder| level == Level::Nested && folder == Path::new("/dev/shm"));
             context.private.push(scratch.temp());
         }
+        super::caches::suit(level, &mut settings, &mut context)?;
         let mut prepared = prepare(oversight, &context, level, scratch.as_ref())?;
         context.hidden = std::mem::take(&mut prepared.hidden);
 
@@ -66,6 +67,7 @@ impl Job {
             policy.files.expand_writes()?;
         }
         refuse_what_needs_more(&settings, level)?;
+        super::caches::provide(&policy, &context, &mut prepared);
         let warnings = prepared
             .warnings
             .iter()
@@ -182,6 +184,9 @@ fn prepare(
 }
 
 fn refuse_what_needs_more(settings: &Settings, level: Level) -> Result<()> {
+    if !level.has_namespaces() {
+        oci::refuse_lowered_bound(settings)?;
+    }
     let network = &settings.network;
     ensure!(
         level == Level::Full || network.publish.is_empty(),

@@ -178,6 +178,7 @@ fn covers(
         mounts: render(files, &planned, cwd),
         mirrors,
     }
+    .with_caches(files, guarded)
 }
 
 /// The existing paths that have to be mounted writable for one layer's grants.

@@ -1,8 +1,10 @@
 //! The OCI runtime spec of a host bundle: one whose root is the host's own.
 
+mod caches;
 mod covers;
 mod mirrors;
 mod system;
+mod temporary;
 mod walls;
 
 use std::collections::{HashMap, HashSet};
@@ -14,6 +16,7 @@ use oci_spec::runtime::{
     Capability, Linux, LinuxCapabilities, LinuxIdMapping, LinuxIdMappingBuilder, LinuxNamespace,
     LinuxNamespaceType, Mount, Process, Root, Spec, User,
 };
+pub use temporary::{TEMPORARY_SOURCE, refuse_lowered_bound, temporary_mounts};
 pub use walls::{TERMINAL_INPUT, Walls, walls};
 
 use crate::policy::{Error, Policy};
@@ -54,7 +57,7 @@ pub fn host_spec(
     workload: Workload,
     guarded: bool,
 ) -> Result<Spec, Error> {
-    let mut mounts = system::mounts(&settings.devices, covers.root_is_writable)?;
+    let mut mounts = system::mounts(settings, covers.root_is_writable)?;
     mounts.extend_from_slice(&covers.mounts);
     let mut root = Root::default();
     root.set_path("/".into())

@@ -25,6 +25,8 @@ pub struct Context {
     pub container: bool,
     /// Where the host's git looks for its configuration.
     pub git: git::Environment,
+    /// Where the project's caches are kept.
+    pub caches: super::caches::CacheContext,
 }
 
 impl Context {
@@ -40,6 +42,7 @@ impl Context {
             hidden: Vec::new(),
             private: private.map(PathBuf::from).into(),
             container: false,
+            caches: Default::default(),
         }
     }
 

@@ -4,6 +4,7 @@
 //! JSON Schema. Serialising leaves out every key that holds its default.
 
 mod amend;
+mod caches;
 mod credentials;
 mod dialects;
 mod fault;
@@ -14,6 +15,7 @@ mod read;
 mod requests;
 mod resources;
 mod schema;
+pub(crate) mod spelling;
 mod tree;
 mod validate;
 
@@ -23,9 +25,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use amend::{Addition, amend};
+pub use caches::{CacheKind, ToolCache};
 pub use credentials::{
     CredentialFile, CredentialMode, CredentialVariable, Credentials, Environment, OnNoMatch,
 };
+pub(crate) use fault::shortened;
 pub use filesystem::{Filesystem, Git, PathEntry};
 pub use network::{AmbiguousTarget, Network, ParentProxy, Publish, TlsTerminate};
 pub use presets::Preset;
@@ -42,7 +46,7 @@ pub struct Settings {
     /// needs `network.default` to be "deny".
     #[serde(skip_serializing_if = "is_default")]
     pub default: Option<Fallback>,
-    /// Tools whose hosts, cache folders and variables are added to these settings.
+    /// Tools that get their hosts, their variables, and caches of the project's own.
     #[serde(skip_serializing_if = "is_default")]
     pub presets: Vec<Preset>,
     /// Which files may be read and written. A container without this section keeps the filesystem

@@ -12,7 +12,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use config_translator::oci;
-use config_translator::policy::PRIVATE_TEMP;
 use config_translator::policy::files::resolve;
 use oci_spec::runtime::{Mount, Spec};
 use rustix::fs::{Mode, OFlags, StatVfsMountFlags};
@@ -79,7 +78,12 @@ pub fn build(spec: &Spec, extras: &Extras<'_>) -> Result<Vec<FilesystemId>> {
 }
 
 /// Puts the file rules on a container's finished root, and enters `cwd`.
-pub fn cover(covers: &oci::Covers, cwd: &Path, extras: &Extras<'_>) -> Result<Vec<FilesystemId>> {
+pub fn cover(
+    covers: &oci::Covers,
+    cwd: &Path,
+    temporary: Vec<Mount>,
+    extras: &Extras<'_>,
+) -> Result<Vec<FilesystemId>> {
     // These two stay as the engine made them.
     let mut mounts: Vec<_> = ["/dev", "/proc"]
         .map(|path| oci::mount("bind", path, path, "rbind rw"))
@@ -90,12 +94,7 @@ pub fn cover(covers: &oci::Covers, cwd: &Path, extras: &Extras<'_>) -> Result<Ve
         OWN_FOLDER,
         "ro nosuid nodev mode=755",
     ));
-    mounts.push(oci::mount(
-        "tmpfs",
-        "tmpfs",
-        PRIVATE_TEMP,
-        "nosuid nodev mode=1777",
-    ));
+    mounts.extend(temporary);
     mounts.extend_from_slice(&covers.mounts);
     apply(&mounts, &[], covers.root_is_writable, cwd, extras)
 }

@@ -8,14 +8,14 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{Mode, fstat};
+use config_translator::oci::TEMPORARY_SOURCE;
+use rustix::fs::{AtFlags, Mode, OFlags, chmodat, fstat, mkdirat, openat};
 use rustix::io::Errno;
 use rustix::mount::MountAttrFlags as Flags;
 
 use super::options::{Step, copy, handle};
 use super::trees::{
-    FilesystemId, INERT, backing_file, file_mask, filesystem_id, folder_mask, is_folder, make,
-    move_onto, seal,
+    FilesystemId, INERT, backing_file, file_mask, filesystem_id, folder_mask, is_folder, make, make_from, move_onto, seal,
 };
 use super::{Extras, OWN_FOLDER, mirror};
 use crate::launch::level::WEAKER;
@@ -36,6 +36,8 @@ pub struct Table {
     /// Those that become read-only once they are furnished.
     unsealed: Vec<OwnedFd>,
     shown: HashSet<usize>,
+    /// The root of the temporary space, which the first of its folders covers.
+    temporary: Option<OwnedFd>,
 }
 
 impl Table {
@@ -55,7 +57,8 @@ impl Table {
                 self.unsealed.push(tree);
                 Ok(())
             }
-            Step::Mask => match extras.shown.iter().position(|file| file.path == at) {
+            Step::Temporary(flags, parameters) => self.attach_temporary(flags, &parameters, at),
+Step::Mask => match extras.shown.iter().position(|file| file.path == at) {
                 Some(index) => self.show(index, at, &extras.shown[index].content),
                 None => cover(&file_mask()?, at),
             },
@@ -104,6 +107,25 @@ impl Table {
                 parameters,
             } => self.attach(&make(kind, flags, &parameters)?, at),
         }
+    }
+
+    fn attach_temporary(&mut self, flags: Flags, parameters: &[&str], at: &Path) -> Result<()> {
+        let root = match self.temporary.take() {
+            Some(root) => root,
+            None => {
+                let root = make_from("tmpfs", TEMPORARY_SOURCE, flags, parameters)?;
+                // Before Linux 6.15 only an attached mount can be copied.
+                self.attach(&root, at)?;
+                self.own.push(fstat(&root)?.st_dev);
+                root
+            }
+        };
+        let name = at.file_name().context("it has no name")?;
+        mkdirat(&root, name, Mode::RWXU)?;
+        chmodat(&root, name, Mode::from_raw_mode(0o1777), AtFlags::empty())?;
+        let folder = openat(&root, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        self.temporary = Some(root);
+        self.attach(&copy(&folder, flags)?, at)
     }
 
     fn attach(&self, tree: &OwnedFd, at: &Path) -> Result<()> {

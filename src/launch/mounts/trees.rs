@@ -68,8 +68,12 @@ pub fn move_onto(tree: &OwnedFd, target: &OwnedFd) -> rustix::io::Result<()> {
 }
 
 pub fn make(kind: &str, flags: Flags, parameters: &[&str]) -> rustix::io::Result<OwnedFd> {
+    make_from(kind, kind, flags, parameters)
+}
+
+pub fn make_from(kind: &str, source: &str, flags: Flags, parameters: &[&str]) -> rustix::io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_set_string(&context, "source", kind)?;
+    fsconfig_set_string(&context, "source", source)?;
     for parameter in parameters {
         match parameter.split_once('=') {
             Some((key, value)) => fsconfig_set_string(&context, key, value)?,

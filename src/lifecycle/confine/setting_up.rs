@@ -23,7 +23,7 @@ use crate::credentials::{self, FileReader, Secrets, Shown, Sources};
 use crate::guard::{Calls, Watch};
 use crate::launch::landlock::{self, Duties};
 use crate::launch::mounts::{self, Extras, OWN_FOLDER};
-use crate::launch::{network, terminal, watcher};
+use crate::launch::{caches, network, terminal, watcher};
 use crate::lifecycle::bundle::Bundle;
 use crate::lifecycle::link::Link;
 use crate::lifecycle::program::{Program, groups};
@@ -59,6 +59,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     let surroundings = entry::surroundings(has_file_rules);
 
     let variables = entry::variables(process);
+    caches::suit_bundle(&mut layers, &mut context, &variables)?;
     // A host bundle holds no secret, so there they come from whoever runs it.
     let originals = if bundle.is_host() {
         std::env::vars_os().collect()
@@ -114,6 +115,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     prepared.files.retain(|file| {
         !policy.files.is_masked(&file.path) || policy.files.may_read(&file.path).allowed
     });
+    caches::provide_to_bundle(&policy, &context, &mut prepared);
     for warning in prepared
         .warnings
         .iter()
@@ -135,7 +137,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     if bundle.is_host() {
         // The rules go on top of the bundle's own mounts, which were planned for the host as it was.
         mounts::build(
-            &bundle.whole_spec(),
+            &caches::staged(bundle.whole_spec(), &policy, &context),
             &Extras {
                 terminal: terminal::name(),
                 ..Extras::default()
@@ -149,6 +151,11 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     let own = mounts::cover(
         &covers,
         &context.cwd,
+        // An engine's `/dev/shm` stays.
+        config_translator::oci::temporary_mounts(
+            &layers,
+            bundle.is_host() && Path::new("/dev/shm").is_dir(),
+        ),
         &Extras {
             shown: &prepared.files,
             mirrors: Some(&covers.mirrors),

@@ -5,6 +5,7 @@
 mod copies;
 mod denials;
 mod change;
+mod caches;
 mod existing;
 mod expand;
 mod glob;
