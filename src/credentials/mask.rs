@@ -50,6 +50,7 @@ impl<'a> Request<'a> {
         if spans.is_empty() && self.extract.is_some() {
             return match self.on_no_match {
                 OnNoMatch::Warn => Ok(Masked::Unmatched),
+                OnNoMatch::Allow => Ok(Masked::Text(value.to_vec())),
                 OnNoMatch::Deny => Ok(Masked::Withheld),
                 OnNoMatch::Error => bail!("extract matches nothing; correct it, or the value"),
             };

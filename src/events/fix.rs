@@ -3,7 +3,7 @@
 use std::fmt;
 
 use config_translator::policy::files::key::UNPROTECT;
-use config_translator::policy::files::{AGENT_FOLDER, PROTECTED_NAME, is_kernels};
+use config_translator::policy::files::{PROTECTED_NAME, is_kernels};
 use config_translator::policy::git;
 use config_translator::policy::network::SPECIAL_ADDRESS;
 use serde::{Deserialize, Serialize};
@@ -70,9 +70,7 @@ impl Fix {
                 (Add, "network.allowedDomains", target)
             }
             // The other entries are folders that lead to protected names.
-            (PROTECTED_NAME, Some(name)) if !name.starts_with('/') && name != AGENT_FOLDER => {
-                (Add, UNPROTECT, name)
-            }
+            (PROTECTED_NAME, Some(name)) if !name.starts_with('/') => (Add, UNPROTECT, name),
             _ if key == git::HOOKS.key => (Add, UNPROTECT, ".git/hooks"),
             _ if key == git::CONFIG.key => (Set, "filesystem.allowGitConfig", "true"),
             _ => return None,

@@ -3,6 +3,8 @@
 
 mod control;
 mod events;
+#[cfg(target_os = "linux")]
+mod init;
 mod learn;
 #[cfg(target_os = "linux")]
 mod limits;

@@ -4,12 +4,13 @@ use integration::{Run, Scene, User, blocks};
 use serde_json::Value;
 
 const SETTINGS: &str = include_str!("../../docs/settings.md");
-const PAGES: [&str; 5] = [
+const PAGES: [&str; 6] = [
     SETTINGS,
     include_str!("../../docs/events.md"),
     include_str!("../../docs/recipes.md"),
     include_str!("../../docs/macos.md"),
     include_str!("../../docs/migrating.md"),
+    include_str!("../../docs/protected-names.md"),
 ];
 
 #[test]

@@ -7,11 +7,9 @@ use super::pattern::{self, any_case};
 use super::tree::{Filter, MIN_FILTER, Profile, fits};
 use super::{Error, FOLDER_PREFIX, Run, hidden, names};
 use crate::policy::files::{FilePolicy, Glob, Layer, PathSet, resolve};
-use crate::settings::Settings;
 
 pub(super) fn restrict(
     profile: &mut Profile,
-    settings: &Settings,
     policy: &FilePolicy,
     layer: &Layer,
     run: &Run,
@@ -52,7 +50,7 @@ pub(super) fn restrict(
     profile.allow("file-read-metadata", passed);
 
     profile.comment("Paths that cannot be changed");
-    let protected = names::protected(settings, layer, run)?;
+    let protected = names::protected(layer, run)?;
     let mut frozen = denied_writes(layer)?;
     frozen.extend(protected.frozen);
     frozen.extend([runs.except([temp]), Filter::subpath("/dev")]);

@@ -10,6 +10,7 @@ mod names;
 mod pattern;
 mod system;
 mod tree;
+mod union;
 
 use std::path::{Path, PathBuf};
 
@@ -67,7 +68,7 @@ pub fn profile(settings: &Settings, policy: &FilePolicy, run: &Run) -> Result<Pr
     let mut profile = Profile::new(&run.tag);
     system::open(&mut profile, settings);
     network(&mut profile, settings, layer, run)?;
-    files::restrict(&mut profile, settings, policy, layer, run)?;
+    files::restrict(&mut profile, policy, layer, run)?;
     system::devices(&mut profile, settings, &run.terminals);
     profile.checked()
 }

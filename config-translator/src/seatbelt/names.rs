@@ -7,12 +7,9 @@ use std::path::{Path, PathBuf};
 
 use super::pattern::{any_case, escape, matching, matching_exactly};
 use super::tree::{Filter, MIN_FILTER, fits};
-use super::{Error, Run, pattern};
-use crate::policy::files::{
-    AGENT_FOLDER, Layer, Names, PROTECTED_FILES, PROTECTED_FOLDERS, protected_in, resolve,
-};
+use super::{Error, Run, pattern, union};
+use crate::policy::files::{Layer, Names, resolve};
 use crate::policy::git;
-use crate::settings::Settings;
 
 const ANY_FOLDER: &str = "(.*/)?";
 
@@ -26,12 +23,12 @@ pub(super) struct Protected {
     pub anchors: Vec<PathBuf>,
 }
 
-pub(super) fn protected(settings: &Settings, layer: &Layer, run: &Run) -> Result<Protected, Error> {
+pub(super) fn protected(layer: &Layer, run: &Run) -> Result<Protected, Error> {
     let mut found = Protected::default();
     let Some(names) = &layer.names else {
         return Ok(found);
     };
-    found.add_names(settings, names)?;
+    found.add_names(layer, names)?;
     found.add_git(layer, names)?;
     let temp = pattern::subpath(&run.temp())?;
     for filters in [&mut found.frozen, &mut found.pinned] {
@@ -43,51 +40,49 @@ pub(super) fn protected(settings: &Settings, layer: &Layer, run: &Run) -> Result
 }
 
 impl Protected {
-    fn add_names(&mut self, settings: &Settings, names: &Names) -> Result<(), Error> {
-        let all = PROTECTED_FILES.iter().chain(&PROTECTED_FOLDERS);
-        let kept: Vec<_> = all.filter(|name| !names.lifts(name)).collect();
-        let regex = |name: &str| any_case(&escape(name).replace(r"\*", "[^/]*"));
-        // One of the files that a pattern stands for may be lifted alone.
-        let lifted = settings
-            .filesystem
-            .iter()
-            .flat_map(|files| &files.unprotect);
-        let lifted = lifted.map(|name| name.trim_start_matches("./").trim_end_matches('/'));
-        let lifted: Vec<_> = lifted
-            .map(|name| Filter::regex(format!("/{}$", regex(name))))
-            .collect();
-
-        let patterns = kept.iter().filter(|name| name.contains('*')).count();
-        let for_each_top = kept.len() + patterns * lifted.len();
-        fits(
-            names
-                .tops
-                .literals()
-                .count()
-                .saturating_mul(for_each_top * MIN_FILTER),
-        )?;
-
+    fn add_names(&mut self, layer: &Layer, names: &Names) -> Result<(), Error> {
+        fits(names.tops.literals().count().saturating_mul(MIN_FILTER))?;
+        let is_open = |path: &Path| {
+            let writable = &layer.allow_write;
+            writable.covering(path).is_some() || writable.beneath(path).is_some()
+        };
+        let (mut frozen, mut tops) = (Vec::new(), Vec::new());
         for (top, _) in names.tops.literals() {
-            let depth = if top == names.cwd { ANY_FOLDER } else { "" };
-            for name in &kept {
-                let exceptions = lifted.iter().filter(|_| name.contains('*')).cloned();
-                let filter = matching(top, &format!("{depth}{}", regex(name)))?;
-                self.frozen.push(filter.except(exceptions));
-            }
-            if kept.iter().any(|name| name.starts_with(AGENT_FOLDER)) {
-                self.pinned
-                    .push(matching_exactly(top, &regex(AGENT_FOLDER))?);
-            }
-            let is_kept = |path: &PathBuf| {
-                let name = path.strip_prefix(top).ok().and_then(Path::to_str);
-                let group = crate::policy::files::protected_name(path);
-                !name.into_iter().chain(group).any(|name| names.lifts(name))
-            };
-            for path in protected_in(top).filter(is_kept) {
-                self.follow(&path)?;
-            }
+            tops.extend((is_open(top) && !top.is_file()).then_some(top));
             // One that is absent has to be made, so it cannot be pinned.
             self.anchors.extend(top.exists().then(|| top.to_owned()));
+        }
+        let everywhere = names.at_tops();
+        for start in union::of_folders(&tops, Some(&names.cwd))? {
+            frozen.extend(union::of_names(&start, &everywhere, "(/|$)"));
+        }
+        for start in union::of_folders(&tops, None)? {
+            self.pinned
+                .extend(union::of_names(&start, &ways(&everywhere), "$"));
+        }
+        for (site, mut more) in names.elsewhere() {
+            more.retain(|name| {
+                let known = name.split('/').take_while(|part| !part.contains('*'));
+                is_open(&known.fold(site.to_owned(), |path, part| path.join(part)))
+            });
+            if more.is_empty() {
+                continue;
+            }
+            self.anchors.push(site.to_owned());
+            if more.iter().any(String::is_empty) {
+                frozen.push(pattern::subpath(site)?);
+                continue;
+            }
+            for start in union::of_folders(&[site], None)? {
+                frozen.extend(union::of_names(&start, &more, "(/|$)"));
+                self.pinned
+                    .extend(union::of_names(&start, &ways(&more), "$"));
+            }
+        }
+        self.anchors.extend_from_slice(names.links());
+        if !frozen.is_empty() {
+            self.frozen
+                .push(Filter::Any(frozen).except(partly_lifted(names)?));
         }
         Ok(())
     }
@@ -139,4 +134,27 @@ impl Protected {
         }
         Ok(())
     }
+}
+
+/// The folders on the way to `names`. Seatbelt cannot see what a renamed folder holds.
+fn ways(names: &[String]) -> Vec<String> {
+    let above = names.iter().flat_map(|name| {
+        let ends = name.match_indices('/');
+        ends.map(|(end, _)| name[..end].to_owned())
+    });
+    above.collect()
+}
+
+/// What `unprotect` lifts of a name that stays: one file of a wildcard's, or the home folder's.
+fn partly_lifted(names: &Names) -> Result<Vec<Filter>, Error> {
+    let mut filters = Vec::new();
+    for entry in &names.unprotected {
+        let regex = union::name_regex(&entry.path);
+        match &names.home {
+            Some(home) if entry.home_only => filters.push(matching(home, &regex)?),
+            _ if entry.home_only => {}
+            _ => filters.push(Filter::regex(format!("/{regex}$"))),
+        }
+    }
+    Ok(filters)
 }

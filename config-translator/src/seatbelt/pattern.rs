@@ -18,7 +18,7 @@ const LOOKALIKES: [(&str, &str); 7] = [
     ("k", "\u{212a}"),
 ];
 
-fn text(path: &Path) -> Result<&str, Error> {
+pub(super) fn text(path: &Path) -> Result<&str, Error> {
     let problem = || {
         Error(format!(
             "{path:?} is not UTF-8, as every path on macOS must be"

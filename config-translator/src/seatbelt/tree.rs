@@ -6,7 +6,7 @@ use std::fmt::{self, Display, Write};
 use super::Error;
 
 /// `sandbox-exec` rejects the whole profile over one longer string.
-const MAX_STRING: usize = 1024;
+pub(super) const MAX_STRING: usize = 1024;
 /// The profile is an argument, and shares 1 MiB with the command and its environment.
 const MAX_TEXT: usize = 512 << 10;
 

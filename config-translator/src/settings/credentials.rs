@@ -99,4 +99,6 @@ pub enum OnNoMatch {
     Deny,
     /// Refuse to start.
     Error,
+    /// Leave the value readable and say nothing, for a file that holds a secret only at times.
+    Allow,
 }

@@ -172,14 +172,9 @@ fn credentials(credentials: &Credentials, network: &Network) -> Checked {
     let usable = |place: &str, mode: CredentialMode, hosts: Option<&[String]>| {
         let denied = mode == CredentialMode::Deny;
         require(
-            denied || can_inject,
+            denied || can_inject || hosts == Some(&[]),
             format_args!("{place}.mode"),
             r#""mask" needs "tlsTerminate": {} under network, or credentials.allowPlaintextInject"#,
-        )?;
-        require(
-            denied || hosts != Some(&[]),
-            format_args!("{place}.injectHosts"),
-            r#"no host would get the secret; list some, or use the mode "deny""#,
         )
     };
     for (index, variable) in credentials.env_vars.iter().enumerate() {

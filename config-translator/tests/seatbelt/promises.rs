@@ -280,3 +280,43 @@ fn what_seatbelt_cannot_enforce_is_refused_by_its_key() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn each_protected_name_holds_where_the_policy_says() {
+    let place = Place::new("work");
+    std::os::unix::fs::symlink("../moved", place.home.join(".config")).unwrap();
+    let roots = json!([".", "~", "~/.cache/tool", place.base.join("moved")]);
+    let lifted = json!(["~/.claude/skills", ".zed"]);
+    let settings = json!({"filesystem": {"allowWrite": roots, "unprotect": lifted}});
+    let (policy, profile) = place.translate(&settings).unwrap();
+    let seatbelt = crate::Evaluator::new(&profile);
+    let mut seen = [0; 2];
+    for name in config_translator::policy::files::protected_names() {
+        for folder in ["work", "", ".cache/tool", ".cache/tool/package"] {
+            let path = place.home.join(folder).join(name.path().replace('*', "x"));
+            let path = config_translator::policy::files::resolve(&path).path;
+            let allowed = policy.files.may_write(&path).allowed;
+            assert_eq!(
+                seatbelt.on_file("file-write-data", &path),
+                allowed,
+                "{path:?}"
+            );
+            seen[usize::from(allowed)] += 1;
+        }
+    }
+    assert!(seen.iter().all(|count| *count > 300), "{seen:?}");
+    let makes = |path| seatbelt.on("file-write-create", &place.home.join(path), "DIRECTORY");
+    assert!(!makes(".local/share") && !makes("work/.github") && makes(".local/other"));
+}
+
+/// A compiled profile may have 65,535 bytes.
+#[test]
+fn write_roots_share_the_expressions_for_the_names() {
+    let place = Place::new("work");
+    let size = |settings: Value| place.translate(&settings).unwrap().1.len();
+    let mut roots = vec![".".to_owned(), "~".to_owned()];
+    let few = size(json!({"filesystem": {"allowWrite": roots}}));
+    roots.extend((0..20).map(|number| format!("~/.cache/tool-{number}")));
+    let many = size(json!({"filesystem": {"allowWrite": roots}}));
+    assert!(few < 32 << 10 && many < few + (8 << 10), "{few} {many}");
+}

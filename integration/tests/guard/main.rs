@@ -3,6 +3,7 @@
 
 mod fidelity;
 mod git;
+mod links;
 mod names;
 mod races;
 mod sockets;

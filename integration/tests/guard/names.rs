@@ -240,3 +240,97 @@ fn a_procfs_in_the_workspace_is_not_opened_for_the_caller() {
         }
     }
 }
+
+#[test]
+fn what_agents_and_editors_run_is_protected_and_their_other_files_are_not() {
+    let writes = |paths: &str| {
+        let write = |path| format!("mkdir -p \"$(dirname {path})\" && echo x > {path}\n");
+        paths.split_whitespace().map(write).collect::<String>()
+    };
+    each_user(|scene| {
+        scene.set(json!({"filesystem": {"allowWrite": [".", "~/.config", "~/.claude"]}}));
+        scene.refuses(
+            "",
+            &writes(
+                ".claude/skills/x/SKILL.md .claude/hooks/x .codex/config.toml .gemini/settings.json
+                .cursor/mcp.json opencode.json .devcontainer/devcontainer.json ~/.claude/plugins/x
+                ~/.config/autostart/x.desktop ~/.config/systemd/user/x.service",
+            ),
+        );
+        scene.allows(
+            "",
+            &writes(".github/workflows/ci.yml .config/fish/config.fish ~/.claude/history.jsonl"),
+        );
+    });
+}
+
+#[test]
+fn a_folder_on_the_way_to_a_name_cannot_be_swapped_in() {
+    each_user(|scene| {
+        scene.set(json!({"filesystem": {"allowWrite": ["~"]}}));
+        scene.refuses(
+            "cd; mkdir -p a/share/systemd b c; ln -s ../c b/share",
+            "cd && mv a .local
+            cd && mv b .local
+            cd && ln -s a .local
+            cd && mkdir .local && mv a/share .local
+            cd && mkdir .local && ln -s ../c .local/share",
+        );
+        scene.allows(
+            "mkdir -p ~/a/share/fonts",
+            "cd && mv a .local && mv .local b",
+        );
+    });
+}
+
+#[test]
+fn names_hold_beyond_a_symlinked_folder_and_the_rest_of_it_is_free() {
+    each_user(|scene| {
+        let setup =
+            "mkdir -p dot/config agent; ln -s \"$PWD/dot/config\" ~/.config; ln -s agent .claude";
+        scene.refuses(
+            setup,
+            "mkdir dot/config/fish
+            echo x > agent/settings.local.json
+            ln -s .. dot/config/nushell
+            mv dot other && mkdir other/config/fish && mv other dot
+            mv agent other && ln -s other agent
+            rm .claude",
+        );
+        scene.allows(setup, "mkdir ~/.config/other && echo x > .claude/notes");
+    });
+}
+
+#[test]
+fn a_folder_that_the_host_links_during_the_run_is_followed() {
+    each_user(|scene| {
+        let script =
+            "while read name; do mkdir $name && echo made || echo refused; done 2> /dev/null";
+        let mut running = Talk::start(scene.srt().args(["sh", "-c", script]));
+        assert_eq!(running.say("agent").hear(), "made");
+        scene.outside("ln -s agent .claude").ok();
+        integration::eventually("the link to be followed", || {
+            scene.outside("rm -rf agent/hooks").ok();
+            running.say("agent/hooks").hear() == "refused"
+        });
+        assert_eq!(running.say("agent/notes").hear(), "made");
+    });
+}
+
+#[test]
+fn home_names_follow_the_variables_that_move_them() {
+    each_user(|scene| {
+        for (variable, name) in [
+            ("XDG_CONFIG_HOME", "fish"),
+            ("ZDOTDIR", ".zlogin"),
+            ("CODEX_HOME", "config.toml"),
+        ] {
+            scene.start_over("mkdir moved");
+            let touch = format!("srt -s ../settings.json touch moved/{name}");
+            scene
+                .outside(&format!("{variable}=$PWD/moved {touch}"))
+                .fails();
+            scene.outside(&touch).ok();
+        }
+    });
+}

@@ -51,5 +51,11 @@ fn starting_file(project: &Path) -> String {
         .iter()
         .filter(|(_, signs)| signs.iter().any(|sign| project.join(sign).exists()));
     let presets: Vec<_> = used.map(|(preset, _)| preset).collect();
-    TEMPLATE.replace(r#""presets": []"#, &format!(r#""presets": {presets:?}"#))
+    let text = TEMPLATE.replace(r#""presets": []"#, &format!(r#""presets": {presets:?}"#));
+    // Python's virtual environments are sometimes called that.
+    if !project.join(".env/pyvenv.cfg").exists() {
+        return text;
+    }
+    text.replace(r#""denyWrite": [".env"]"#, r#""denyWrite": []"#)
+        .replace(r#""allowRead": ["#, r#""allowRead": [".env","#)
 }

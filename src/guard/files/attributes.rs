@@ -3,18 +3,41 @@
 use std::os::fd::AsFd;
 
 use rustix::fs::{
-    AtFlags, FileType, Gid, Mode, OFlags, Uid, XattrFlags, chmod, chownat, removexattr, setxattr,
+    Access, AtFlags, FileType, Gid, Mode, OFlags, Uid, XattrFlags, chmod, chownat, getxattr,
+    removexattr, setxattr,
 };
 use rustix::io::{Errno, Result};
 
 use super::Change;
+use super::copy::{Content, MAX_ATTRIBUTE};
 use crate::guard::calls::{Attribute, Subject};
 use crate::guard::lookup::{Object, kind};
 use crate::guard::procfs::path_to;
 use crate::guard::request::{DONE, Reply, Request};
 
-/// `XATTR_SIZE_MAX`.
-const MAX_VALUE: usize = 65536;
+/// Whether the call could leave `file` other than it is. Installers set the mode that a file has.
+fn alters(file: &Object, attribute: Attribute, name: &[u8], value: &[u8]) -> bool {
+    let (status, path) = (&file.status, || path_to(file.fd.as_fd()));
+    let mode = Mode::from_raw_mode(status.st_mode);
+    // The kernel may clear these bits whatever the call asks for.
+    let is_set_id = mode.intersects(Mode::SUID | Mode::SGID);
+    match attribute {
+        Attribute::Mode(wanted) => is_set_id || Mode::from_raw_mode(wanted) != mode,
+        Attribute::Owner(user, group) => {
+            is_set_id
+                || ![u32::MAX, status.st_uid].contains(&user)
+                || ![u32::MAX, status.st_gid].contains(&group)
+        }
+        Attribute::Length(_) => true,
+        Attribute::SetExtended { .. } => {
+            let mut present = vec![0; value.len()];
+            getxattr(path(), name, &mut present[..]) != Ok(value.len()) || present != value
+        }
+        Attribute::RemoveExtended { .. } => {
+            getxattr(path(), name, &mut [0_u8; 0][..]) != Err(Errno::NODATA)
+        }
+    }
+}
 
 impl Request<'_> {
     pub(in crate::guard) fn change(
@@ -22,7 +45,7 @@ impl Request<'_> {
         subject: Subject,
         attribute: Attribute,
     ) -> Result<Reply> {
-        let (object, opened) = self.subject(subject)?;
+        let (mut object, opened) = self.subject(subject)?;
         let found = kind(&object.status);
         let change = match attribute {
             Attribute::Length(_) if found == FileType::Directory => return Err(Errno::ISDIR),
@@ -38,16 +61,16 @@ impl Request<'_> {
             None if object.status.st_nlink == 0 || is_written || self.is_anonymous(&object) => {}
             None => return Err(Errno::ROFS),
         }
+        let (name, value) = self.extended_arguments(attribute)?;
+        // A descriptor that is open for writing has been through this, or was handed in.
+        if !is_written && alters(&object, attribute, &name, &value) {
+            let access = match attribute {
+                Attribute::Length(_) => Access::WRITE_OK,
+                _ => Access::EXISTS,
+            };
+            object = self.unshared(object, access, Content::Kept)?;
+        }
         let path = path_to(object.fd.as_fd());
-        let name = |address| {
-            self.caller.read_path(address).map_err(|errno| {
-                if errno == Errno::NAMETOOLONG {
-                    Errno::RANGE
-                } else {
-                    errno
-                }
-            })
-        };
         match attribute {
             Attribute::Mode(mode) => self
                 .confirm()
@@ -78,27 +101,35 @@ impl Request<'_> {
                 )?;
                 rustix::fs::ftruncate(file, length)
             }
-            Attribute::SetExtended {
-                name: address,
-                value,
-                size,
-                flags,
-            } => {
-                let size = usize::try_from(size)
-                    .ok()
-                    .filter(|size| *size <= MAX_VALUE)
-                    .ok_or(Errno::TOOBIG)?;
-                let (name, value) = (name(address)?, self.caller.read(value, size)?);
-                self.confirm().and_then(|()| {
-                    setxattr(path, name, &value, XattrFlags::from_bits_retain(flags))
-                })
-            }
-            Attribute::RemoveExtended { name: address } => {
-                let name = name(address)?;
+            Attribute::SetExtended { flags, .. } => self
+                .confirm()
+                .and_then(|()| setxattr(path, name, &value, XattrFlags::from_bits_retain(flags))),
+            Attribute::RemoveExtended { .. } => {
                 self.confirm().and_then(|()| removexattr(path, name))
             }
         }
         .map(|()| DONE)
+    }
+
+    /// The name and value of an extended attribute, as far as the call has them.
+    fn extended_arguments(&self, attribute: Attribute) -> Result<(Vec<u8>, Vec<u8>)> {
+        let read_name = |address| match self.caller.read_path(address) {
+            Err(Errno::NAMETOOLONG) => Err(Errno::RANGE),
+            read => read,
+        };
+        match attribute {
+            Attribute::SetExtended {
+                name, value, size, ..
+            } => {
+                let size = usize::try_from(size)
+                    .ok()
+                    .filter(|size| *size <= MAX_ATTRIBUTE)
+                    .ok_or(Errno::TOOBIG)?;
+                Ok((read_name(name)?, self.caller.read(value, size)?))
+            }
+            Attribute::RemoveExtended { name } => Ok((read_name(name)?, Vec::new())),
+            _ => Ok(Default::default()),
+        }
     }
 
     /// The file, and the flags that it was opened with if the call gave a descriptor.

@@ -85,6 +85,7 @@ impl Request<'_> {
         status.ok_or(Errno::NOENT)?;
         self.permit_entry(&entry, Change::Remove)?;
         self.confirm()?;
-        unlinkat(&entry.folder, entry.spelled(), flags).map(|()| DONE)
+        self.unlinking(&entry, || unlinkat(&entry.folder, entry.spelled(), flags))?;
+        Ok(DONE)
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use config_translator::policy::Rule;
 use config_translator::policy::files::{
-    AGENT_FOLDER, FilePolicy, PROTECTED_NAME, links_in, protected_in, resolve,
+    FilePolicy, PROTECTED_NAME, links_in, protected_behind_links, protected_in, resolve,
 };
 use config_translator::policy::git::{self, CONFIG, HOOKS, Lead};
 
@@ -193,12 +193,15 @@ impl<'a, 'b> Look<'a, 'b> {
                 self.links(&path, &verdict.rule);
             }
         }
-        let agents = self.folder.join(AGENT_FOLDER);
-        if self.files.is_top(self.folder)
-            && agents.is_symlink()
-            && let Some(rule) = self.files.rule_through(&agents)
-        {
-            self.protect(&agents, &rule, true);
+        // The policy itself follows the links that a top had when the first change was judged.
+        for path in protected_behind_links(self.folder) {
+            let is_old = |bearer: &Path| self.request.is_old(bearer);
+            let verdict = self.files.may_change(&path, &is_old);
+            if verdict.rule.key == PROTECTED_NAME
+                && self.files.may_change(&resolve(&path).path, &is_old).allowed
+            {
+                self.protect(&path, &verdict.rule, true);
+            }
         }
     }
 

@@ -1,13 +1,16 @@
 //! The calls that change files, and the one judgement that they all pass.
 
 mod attributes;
+mod copy;
 mod drafts;
 mod entries;
 mod git;
+mod links;
 mod look;
 mod moves;
 mod open;
 mod reads;
+mod siblings;
 mod survey;
 
 use std::collections::HashMap;
@@ -41,6 +44,7 @@ pub struct Memory {
     /// that moment. All others count as older than the sandbox, even if the host made them since.
     made: HashMap<FileId, u64>,
     drafts: Vec<drafts::Draft>,
+    links: links::Links,
 }
 
 fn file_id(folder: BorrowedFd<'_>, path: &Path) -> Result<FileId> {

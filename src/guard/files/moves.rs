@@ -66,6 +66,9 @@ impl Request<'_> {
                 AtFlags::SYMLINK_FOLLOW,
             )?,
         }
+        if judged.is_none() {
+            self.note_linked(&source);
+        }
         self.note_made(&entry);
         Ok(DONE)
     }
@@ -116,6 +119,7 @@ impl Request<'_> {
         self.confirm()?;
         let is_itself = replaced.is_some_and(|other| same_file(&other, &moved));
         match judged {
+            None if replaced.is_some() && !exchanges && !is_itself => self.unlinking(&to, act)?,
             None if judged_back.is_none() => act()?,
             Some(judged) if !exchanges && !is_itself => {
                 let source = openat(

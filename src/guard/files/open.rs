@@ -4,12 +4,13 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use config_translator::policy::files::{UNLISTED, is_kernels};
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, Stat, fcntl_setfl, fstatfs,
-    openat, openat2,
+    Access, AtFlags, FileType, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, Stat, fcntl_setfl,
+    fstatfs, openat, openat2,
 };
 use rustix::io::{Errno, Result};
 
 use super::Change;
+use super::copy::Content;
 use crate::guard::calls::At;
 use crate::guard::lookup::{End, Entry, FOLDER, Object, kind, split};
 use crate::guard::parked::Wait;
@@ -184,12 +185,8 @@ impl Request<'_> {
             return Ok(reply);
         }
         if found.is_some() {
-            self.confirm()?;
-            return Opening {
-                handle: entry.into_object()?.fd,
-                flags,
-            }
-            .attempt();
+            let object = entry.into_object()?;
+            return self.open_existing(object, flags);
         }
         self.confirm_with_umask()?;
         // Only the host, or another sandbox, can have put a symlink there since.
@@ -221,6 +218,23 @@ impl Request<'_> {
             }
             None if is_deleted => {}
             _ => return self.leave_to_landlock(flags),
+        }
+        self.open_existing(object, flags)
+    }
+
+    fn open_existing(&mut self, mut object: Object, flags: OFlags) -> Result<Reply> {
+        // With O_DIRECTORY no file is opened.
+        if !flags.contains(OFlags::DIRECTORY) {
+            let access = match flags & OFlags::RWMODE {
+                OFlags::WRONLY => Access::WRITE_OK,
+                _ => Access::WRITE_OK | Access::READ_OK,
+            };
+            // These two can fail the open, which must then have emptied nothing.
+            let content = match flags & (OFlags::TRUNC | OFlags::DIRECT | OFlags::NOATIME) {
+                OFlags::TRUNC => Content::Dropped,
+                _ => Content::Kept,
+            };
+            object = self.unshared(object, access, content)?;
         }
         self.confirm()?;
         Opening {

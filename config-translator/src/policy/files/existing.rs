@@ -3,25 +3,79 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::catalog::{Node, ROOT};
 use super::layer::Layer;
-use super::names::{AGENT_FOLDER, PROTECTED_FILES, PROTECTED_FOLDERS, protected_name};
+use super::names::fold;
 use super::resolve::{Resolved, resolve};
 use crate::policy::{Rule, git};
 
-/// Where in `folder` a protected name could be. The folder is not listed, as it may be huge.
+/// Visits what exists in `folder` of the names beneath `node` and of the folders on the way to
+/// them, and says which are symlinks.
+pub(super) fn walk(
+    folder: &Path,
+    node: &'static Node,
+    visit: &mut impl FnMut(&Path, &'static Node, bool),
+) {
+    /// A larger folder is asked for each name instead.
+    const MAX_LISTED: usize = 4096;
+    if !node.is_way() {
+        return;
+    }
+    let listing = fs::read_dir(folder);
+    let (mut is_whole, mut found) = (listing.is_ok(), Vec::new());
+    for (count, entry) in listing.into_iter().flatten().flatten().enumerate() {
+        if count == MAX_LISTED {
+            is_whole = false;
+            break;
+        }
+        for child in node.children(&fold(&entry.file_name())) {
+            found.extend(entry.file_type().map(|kind| (entry.path(), child, kind)));
+        }
+    }
+    if !is_whole && folder.is_dir() {
+        for child in node.literals() {
+            let path = folder.join(child.part);
+            if !found.iter().any(|(listed, ..)| *listed == path) {
+                let status = path.symlink_metadata();
+                found.extend(status.map(|status| (path, child, status.file_type())));
+            }
+        }
+    }
+    for (path, child, kind) in found {
+        visit(&path, child, kind.is_symlink());
+        if !kind.is_file() {
+            walk(&path, child, visit);
+        }
+    }
+}
+
+fn names_beneath(folder: &Path, node: &'static Node) -> Vec<PathBuf> {
+    let mut found = Vec::from_iter(node.name.map(|_| folder.to_owned()));
+    walk(folder, node, &mut |path, node, _| {
+        found.extend(node.name.map(|_| path.to_owned()));
+    });
+    found
+}
+
+/// What exists in `folder` and is protected if that is a project or the home folder.
 pub fn protected_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    let simple = PROTECTED_FILES
-        .iter()
-        .chain(&PROTECTED_FOLDERS)
-        .filter(|name| !name.contains('/'));
-    let agents = fs::read_dir(folder.join(AGENT_FOLDER))
-        .into_iter()
-        .flatten()
-        .flatten();
-    let agents = agents
-        .map(|entry| entry.path())
-        .filter(|path| protected_name(path).is_some());
-    simple.map(|name| folder.join(name)).chain(agents)
+    names_beneath(folder, &ROOT).into_iter()
+}
+
+/// The names in `folder`, present or not, whose way passes a symlink such as a linked `.claude`.
+pub fn protected_behind_links(folder: &Path) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    walk(folder, &ROOT, &mut |path, node, is_link| {
+        if is_link && node.is_way() {
+            let names = node.names().into_iter().map(|(rest, _)| rest);
+            let literals = names.filter(|rest| !rest.is_empty() && !rest.contains('*'));
+            found.extend(literals.map(|rest| path.join(rest)));
+            found.extend(names_beneath(path, node));
+        }
+    });
+    found.sort();
+    found.dedup();
+    found
 }
 
 /// The symlinks at or beneath a protected path. Samples are the workload's own, and are left out.
@@ -52,7 +106,13 @@ pub(super) fn protected(layer: &Layer) -> Vec<(Resolved, Rule)> {
         return Vec::new();
     };
     let exists = |path: &Path| path.symlink_metadata().is_ok();
-    let mut found = Vec::new();
+    let moved = names.sites().all();
+    let moved = moved.filter(|site| !std::ptr::eq(site.node, &*ROOT));
+    let mut found: Vec<_> = moved
+        .flat_map(|site| names_beneath(&site.path, site.node))
+        .filter(|path| exists(path))
+        .filter_map(|path| Some((resolve(&path), names.protecting(&path, &exists)?)))
+        .collect();
     let mut pending: Vec<PathBuf> = names
         .tops
         .literals()

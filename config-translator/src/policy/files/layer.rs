@@ -192,6 +192,9 @@ impl Layer {
                 let rule = Rule::entry(PROTECTED_NAME, top.to_string_lossy());
                 names.add_top(top, rule);
             }
+            // A container's variables are not this process's.
+            let variable = |name: &str| std::env::var_os(name).filter(|_| !context.container);
+            names.set_home(context.home.as_deref(), variable);
             layer.guards_hooks = !names.lifts(GIT_HOOKS);
             layer.guards_config = !names.lifts(GIT_CONFIG) && !files.allow_git_config;
             layer.names = Some(names);

@@ -2,6 +2,7 @@
 //!
 //! Every question takes an absolute path with no symlink in it, as [`resolve`] gives.
 
+mod catalog;
 mod existing;
 mod expand;
 mod glob;
@@ -10,19 +11,23 @@ mod layer;
 mod names;
 mod resolve;
 mod set;
+mod sites;
 #[cfg(test)]
 mod tests;
+mod unprotect;
 
 use std::path::Path;
 
-pub use existing::{links_in, protected_in};
+pub use catalog::{ProtectedName, protected_name, protected_names};
+pub use existing::{links_in, protected_behind_links, protected_in};
 pub use expand::existing_matches;
 pub(crate) use glob::class_ranges;
 pub use glob::{Glob, has_wildcard};
 pub use layer::Layer;
-pub use names::{AGENT_FOLDER, Names, PROTECTED_FILES, PROTECTED_FOLDERS, fold, protected_name};
+pub use names::{Names, fold};
 pub use resolve::{Resolved, resolve};
 pub use set::PathSet;
+pub use unprotect::Unprotected;
 
 use super::{Context, Error, Rule, Verdict, git};
 use crate::settings::Settings;

@@ -1,33 +1,18 @@
 //! The protected names: files that a shell, an editor or an agent on the host runs by itself.
 
 use std::borrow::Cow;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
+use super::PROTECTED_NAME;
+use super::catalog::{Node, ProtectedName, ROOT};
+use super::resolve::resolve;
 use super::set::{PathSet, fold_path};
-use super::{PROTECTED_NAME, key};
+use super::sites::{Relocation, Site, Sites, relocations};
+use super::unprotect::Unprotected;
 use crate::policy::{Error, Rule};
 
-/// Protected files.
-pub const PROTECTED_FILES: [&str; 12] = [
-    ".bashrc",
-    ".bash_profile",
-    ".bash_login",
-    ".zshrc",
-    ".zshenv",
-    ".zprofile",
-    ".profile",
-    ".gitconfig",
-    ".gitmodules",
-    ".ripgreprc",
-    ".mcp.json",
-    AGENT_SETTINGS,
-];
-/// Protected folders.
-pub const PROTECTED_FOLDERS: [&str; 4] = [".vscode", ".idea", ".claude/commands", ".claude/agents"];
-/// The folder that holds the protected names of two parts.
-pub const AGENT_FOLDER: &str = ".claude";
-const AGENT_SETTINGS: &str = ".claude/settings*.json";
 pub(super) const GIT_HOOKS: &str = ".git/hooks";
 pub(super) const GIT_CONFIG: &str = ".git/config";
 
@@ -44,22 +29,6 @@ pub fn fold(name: &OsStr) -> Cow<'_, str> {
     Cow::Owned(name.to_uppercase().to_lowercase())
 }
 
-/// The entry of the lists above that `path` ends with.
-pub fn protected_name(path: &Path) -> Option<&'static str> {
-    let name = fold(path.file_name()?);
-    let mut known = PROTECTED_FILES.iter().chain(&PROTECTED_FOLDERS).copied();
-    if name.starts_with('.') {
-        return known.find(|entry| *entry == name);
-    }
-    if fold(path.parent()?.file_name()?) != AGENT_FOLDER {
-        None
-    } else if name.starts_with("settings") && name.ends_with(".json") {
-        Some(AGENT_SETTINGS)
-    } else {
-        known.find(|entry| entry.split_once('/').is_some_and(|(_, last)| last == name))
-    }
-}
-
 /// Where one layer protects those names.
 #[derive(Clone, Debug)]
 pub struct Names {
@@ -67,74 +36,135 @@ pub struct Names {
     pub tops: PathSet,
     /// The working directory.
     pub cwd: PathBuf,
+    /// The home folder, which is one of the tops.
+    pub home: Option<PathBuf>,
     /// `mandatoryDenySearchDepth`.
     pub depth: usize,
-    lifted: Vec<String>,
+    /// `filesystem.unprotect`.
+    pub unprotected: Vec<Unprotected>,
+    relocations: Vec<Relocation>,
     /// A filesystem that ignores letter case reaches a top under other spellings too.
     folded_tops: PathSet,
+    /// Found before the first change is judged, so that a start lists no folder.
+    sites: Arc<OnceLock<Sites>>,
 }
 
 impl Names {
     pub(super) fn new(cwd: PathBuf, depth: usize, unprotect: &[String]) -> Result<Self, Error> {
-        let mut lifted = Vec::new();
-        for entry in unprotect {
-            let name = entry
-                .trim_start_matches("./")
-                .trim_end_matches('/')
-                .to_lowercase();
-            let own = protected_name(Path::new(&name));
-            let parts = |name: &str| name.split('/').count();
-            let known = own.is_some_and(|own| parts(own) == parts(&name));
-            if !known && ![GIT_HOOKS, GIT_CONFIG].contains(&name.as_str()) {
-                let all = [
-                    &PROTECTED_FILES[..],
-                    &PROTECTED_FOLDERS,
-                    &[GIT_HOOKS, GIT_CONFIG],
-                ];
-                let problem = format!("not a protected name; they are {}", all.concat().join(" "));
-                return Err(Error::new(key::UNPROTECT, entry, problem));
-            }
-            lifted.push(name);
-        }
+        let unprotected = unprotect.iter().map(|entry| Unprotected::parse(entry));
         Ok(Self {
             tops: PathSet::default(),
             cwd,
+            home: None,
             depth,
-            lifted,
+            unprotected: unprotected.collect::<Result<_, _>>()?,
+            relocations: Vec::new(),
             folded_tops: PathSet::default(),
+            sites: Arc::default(),
         })
     }
 
     pub(super) fn add_top(&mut self, top: PathBuf, rule: Rule) {
         self.folded_tops.insert(fold_path(&top), rule.clone());
         self.tops.insert(top, rule);
+        self.sites = Arc::default();
+    }
+
+    /// Says which top is the home folder. `variable` gives the user's environment.
+    pub(super) fn set_home(
+        &mut self,
+        home: Option<&Path>,
+        variable: impl Fn(&str) -> Option<OsString>,
+    ) {
+        self.home = home.map(|home| resolve(home).path);
+        self.relocations = relocations(variable);
+        self.sites = Arc::default();
+    }
+
+    pub(super) fn sites(&self) -> &Sites {
+        self.sites.get_or_init(|| {
+            let tops = self.tops.literals().map(|(top, _)| top);
+            Sites::find(tops, self.home.as_deref(), &self.relocations, |site| {
+                !self.beneath(site.node, site.in_home).is_empty()
+            })
+        })
     }
 
     /// Whether `unprotect` lists `name`.
     pub fn lifts(&self, name: &str) -> bool {
-        self.lifted.iter().any(|lifted| lifted == name)
+        self.unprotected.iter().any(|entry| entry.path == name)
+    }
+
+    fn holds(&self, name: &ProtectedName, in_home: bool, last: Option<&str>) -> bool {
+        let mut unprotected = self.unprotected.iter();
+        (in_home || !name.is_home()) && !unprotected.any(|entry| entry.lifts(name, in_home, last))
+    }
+
+    /// The names in force at or beneath `node`, each with its path from there.
+    fn beneath(&self, node: &Node, in_home: bool) -> Vec<(String, ProtectedName)> {
+        let mut names = node.names();
+        names.retain(|(_, name)| self.holds(name, in_home, None));
+        names
+    }
+
+    /// The names that hold at every top.
+    pub fn at_tops(&self) -> Vec<String> {
+        let names = self.beneath(&ROOT, false).into_iter();
+        names.map(|(path, _)| path).collect()
+    }
+
+    /// Each resolved path at which more names hold, with those. An empty name is the path itself.
+    pub fn elsewhere(&self) -> impl Iterator<Item = (&Path, Vec<String>)> {
+        let more = |site: &Site| {
+            let is_top = std::ptr::eq(site.node, &*ROOT);
+            if is_top && !site.in_home {
+                return Vec::new();
+            }
+            let names = self.beneath(site.node, site.in_home).into_iter();
+            let names = names.filter(|(_, name)| !is_top || name.is_home());
+            names.map(|(path, _)| path).collect()
+        };
+        let sites = self.sites().all();
+        let sites = sites.map(move |site| (site.path.as_path(), more(site)));
+        sites.filter(|(_, names)| !names.is_empty())
+    }
+
+    /// The symlinks that lead to those paths, and must stay as they are.
+    pub fn links(&self) -> &[PathBuf] {
+        &self.sites().links
     }
 
     /// The rule that keeps `path` from being changed. Below the top a name is protected only if
     /// `is_old` says so of the file or folder that bears it.
     pub(super) fn protecting(&self, path: &Path, is_old: &dyn Fn(&Path) -> bool) -> Option<Rule> {
-        let bytes = path.as_os_str().as_encoded_bytes();
-        if !bytes.windows(2).any(|pair| pair == b"/.") {
-            return None;
+        let folded = fold(path.as_os_str());
+        let holding = |node: &Node, in_home, rest: &str| {
+            let name = node.name?;
+            let bearer = folded[..folded.len() - rest.len()].trim_end_matches('/');
+            self.holds(&name, in_home, bearer.rsplit('/').next())
+                .then_some(name)
+        };
+        let (sites, mut found) = (self.sites(), None);
+        sites.descend(&folded, |site, node, rest| {
+            found = found.or_else(|| holding(node, site.in_home, rest));
+        });
+        let cwd = fold(self.cwd.as_os_str());
+        let below = folded.strip_prefix(cwd.trim_end_matches('/'));
+        let below = below.filter(|rest| rest.starts_with('/')).unwrap_or("");
+        for (slash, _) in below.match_indices('/').take(self.depth).skip(1) {
+            let tail = &below[slash + 1..];
+            let above = |rest: &str| path.ancestors().nth(rest.split_terminator('/').count());
+            ROOT.descend(tail, &mut |node, rest| {
+                found = found.or_else(|| {
+                    let name = holding(node, false, rest)?;
+                    // The depth is that of a file, which for a folder means a file inside it.
+                    let reach = name.text.split('/').count() + usize::from(name.is_folder);
+                    (self.searches(above(tail)?, reach) && is_old(above(rest)?)).then_some(name)
+                });
+            });
         }
-        path.ancestors().find_map(|bearer| {
-            let name = protected_name(bearer)?;
-            let parts = name.split('/').count();
-            let folder = bearer.ancestors().nth(parts)?;
-            if self.lifts(name) || self.lifts(&fold(bearer.strip_prefix(folder).ok()?.as_os_str()))
-            {
-                return None;
-            }
-            // The depth is that of a file, which for a folder means a file inside it.
-            let reach = parts + usize::from(PROTECTED_FOLDERS.contains(&name));
-            let protected = self.is_top(folder) || (self.searches(folder, reach) && is_old(bearer));
-            protected.then(|| Rule::entry(PROTECTED_NAME, name))
-        })
+        let named = found.map(|name| Rule::entry(PROTECTED_NAME, name.text));
+        named.or_else(|| sites.pinned.exactly(Path::new(&*folded)).cloned())
     }
 
     pub(super) fn is_top(&self, folder: &Path) -> bool {
@@ -142,7 +172,9 @@ impl Names {
     }
 
     pub(super) fn has_top_beneath(&self, folder: &Path) -> bool {
-        self.folded_tops.beneath(&fold_path(folder)).is_some()
+        let folder = fold_path(folder);
+        let sets = [&self.folded_tops, &self.sites().reached];
+        sets.iter().any(|set| set.beneath(&folder).is_some())
     }
 
     /// Whether a file `reach` levels beneath `folder` is within the search depth.
@@ -157,23 +189,28 @@ impl Names {
 
     /// Whether a protected name could lie directly in `folder`.
     pub(super) fn watches(&self, folder: &Path) -> bool {
-        self.is_top(folder) || self.searches(folder, 1) || self.is_agent_folder(folder)
+        self.is_top(folder) || self.searches(folder, 1) || self.is_way(folder)
     }
 
     /// The rule that a symlink at `path` would lead astray.
     pub(super) fn through(&self, path: &Path) -> Option<Rule> {
-        let mut inside = PROTECTED_FILES.iter().chain(&PROTECTED_FOLDERS);
-        if self.is_agent_folder(path) && inside.any(|name| name.contains('/') && !self.lifts(name))
-        {
-            return Some(Rule::entry(PROTECTED_NAME, AGENT_FOLDER));
-        }
-        let (tops, path) = (&self.folded_tops, fold_path(path));
-        tops.exactly(&path).or_else(|| tops.through(&path)).cloned()
+        let folded = fold_path(path);
+        let listed = [&self.folded_tops, &self.sites().reached]
+            .into_iter()
+            .find_map(|set| set.exactly(&folded).or_else(|| set.through(&folded)));
+        let way = || Rule::entry(PROTECTED_NAME, path.to_string_lossy());
+        listed.cloned().or_else(|| self.is_way(path).then(way))
     }
 
-    fn is_agent_folder(&self, path: &Path) -> bool {
-        path.file_name()
-            .is_some_and(|name| fold(name) == AGENT_FOLDER)
-            && path.parent().is_some_and(|folder| self.is_top(folder))
+    /// Whether `path` is a folder on the way to a name that is in force, as `.claude` is.
+    fn is_way(&self, path: &Path) -> bool {
+        let mut found = false;
+        self.sites()
+            .descend(&fold(path.as_os_str()), |site, node, rest| {
+                found |= rest.is_empty()
+                    && node.is_way()
+                    && !self.beneath(node, site.in_home).is_empty();
+            });
+        found
     }
 }

@@ -205,3 +205,47 @@ fn a_top_is_one_in_any_letter_case() {
     assert!(!policy.may_write(&tree.at("WORK/.bashrc")).allowed);
     assert!(policy.may_write(&tree.at("other/.bashrc")).allowed);
 }
+
+#[test]
+fn each_listed_name_holds_in_its_scope_until_it_is_lifted() {
+    let tree = Tree::new(&[]);
+    let strict = tree.policy(json!({"allowWrite": [".", "~"]}));
+    for name in protected_names() {
+        let path = name.path().replace('*', "x");
+        let [home, work] = ["home", "work"].map(|top| tree.at(top).join(&path));
+        assert_eq!(
+            strict.may_write(&home).rule,
+            Rule::entry(PROTECTED_NAME, name.text)
+        );
+        assert_eq!(strict.may_write(&work).allowed, name.is_home(), "{name:?}");
+        let lifted = tree.policy(json!({"allowWrite": ["~"], "unprotect": [name.text]}));
+        assert!(lifted.may_write(&home).allowed, "{name:?}");
+    }
+}
+
+#[test]
+fn unprotect_takes_a_folder_of_names_or_the_home_folder_alone() {
+    let tree = Tree::new(&[]);
+    let policy =
+        tree.policy(json!({"allowWrite": [".", "~"], "unprotect": [".codex", "~/.claude/skills"]}));
+    tree.check(
+        |path| policy.may_write(path),
+        "work/.codex/config.toml home/.codex/plugins/a home/.claude/skills/a",
+        "work/.claude/skills/a home/.claude/hooks/a",
+    );
+    for wrong in ["", "~", ".cla", ".vscode/tasks.json", "~/.git/hooks"] {
+        let error = tree.layers(&[json!({"unprotect": [wrong]})]).unwrap_err();
+        assert!(error.to_string().len() < 160, "{error}");
+    }
+}
+
+#[test]
+fn without_a_guard_the_names_beyond_a_symlink_become_denied_paths() {
+    let tree = Tree::new(&["work/config/fish/config.fish", "work/.kiro/hooks/a"]);
+    symlink("../work/config", tree.at("home/.config")).unwrap();
+    let mut policy = tree.policy(json!({"allowWrite": ["."]}));
+    policy.expand_writes().unwrap();
+    let is_denied = |path| policy.layers()[0].deny_write.covering(&tree.at(path));
+    assert!(is_denied("work/config/fish").is_some() && is_denied("work/.kiro/hooks").is_some());
+    assert!(is_denied("work/config").is_none());
+}
