@@ -113,6 +113,15 @@ impl Provision<'_> {
     }
 }
 
+/// Tells a policy that was made afresh of the caches that [`Provision::make`] has made.
+pub fn recall_caches(files: &FilePolicy) {
+    for cache in files.caches() {
+        let status = cache.kept.symlink_metadata().ok();
+        let status = status.filter(|status| is_a(status, cache.tool.kind));
+        cache.settle(status.as_ref().map(|status| (cache.kept.clone(), status)));
+    }
+}
+
 fn is_a(status: &Metadata, kind: CacheKind) -> bool {
     match kind {
         CacheKind::Folder => status.is_dir(),

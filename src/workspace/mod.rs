@@ -5,5 +5,5 @@ mod store;
 mod tree;
 mod warm;
 
-pub use caches::{Provision, point_tools};
+pub use caches::{Provision, point_tools, recall_caches};
 pub use store::{Project, cache_context};

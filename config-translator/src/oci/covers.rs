@@ -163,22 +163,20 @@ fn covers(
         planned.extend(mirror);
         above.push((point, wanted));
     }
-    for (path, _) in &planned {
-        if let Some(mirror) = path.parent().and_then(|folder| mirrors.get_mut(folder))
-            && let Some(at) = mirror
-                .bound
-                .iter()
-                .position(|(name, _)| path.ends_with(name))
-        {
-            mirror.planned.push(mirror.bound.swap_remove(at));
-        }
-    }
-    Covers {
+    let mut covers = Covers {
         root_is_writable: root == Access::Writable,
         mounts: render(files, &planned, cwd),
         mirrors,
     }
-    .with_caches(files, guarded)
+    .with_caches(files, *guarded);
+    for path in covers.mounts.iter().map(Mount::destination) {
+        if let Some(mirror) = path.parent().and_then(|folder| covers.mirrors.get_mut(folder))
+            && let Some(at) = mirror.bound.iter().position(|(name, _)| path.ends_with(name))
+        {
+            mirror.planned.push(mirror.bound.swap_remove(at));
+        }
+    }
+    covers
 }
 
 /// The existing paths that have to be mounted writable for one layer's grants.

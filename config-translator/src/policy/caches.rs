@@ -24,7 +24,7 @@ const XDG_FOLDERS: [(&str, &str); 2] = [
 ];
 
 /// What a run's caches depend on, beyond the settings. The default gives none.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct CacheContext {
     /// The folders that hold the stores of all projects.
     pub stores: Vec<PathBuf>,
@@ -32,7 +32,7 @@ pub struct CacheContext {
     pub project: Option<PathBuf>,
     /// Without mounts, the tools are pointed at the store by their variables.
     pub by_variables: bool,
-    variables: Vec<(&'static str, OsString)>,
+    variables: Vec<(String, OsString)>,
 }
 
 impl CacheContext {
@@ -41,7 +41,7 @@ impl CacheContext {
         let tools = Preset::ALL.iter().flat_map(|preset| preset.caches());
         let names = tools.flat_map(|tool| tool.variables).map(|(name, _)| *name);
         let names = names.chain(XDG_FOLDERS.map(|(_, name)| name));
-        self.variables = names.filter_map(|name| Some((name, get(name)?))).collect();
+        self.variables = names.filter_map(|name| Some((name.to_owned(), get(name)?))).collect();
     }
 }
 
@@ -117,7 +117,7 @@ pub(super) fn locate(settings: &Settings, context: &Context) -> Result<Vec<Locat
     let environment = EnvironmentPolicy::new(std::slice::from_ref(settings))?;
     let folder = |name: &str| {
         let mut given = context.caches.variables.iter();
-        let given = given.find(|(own, _)| *own == name && environment.admits(name));
+        let given = given.find(|(own, _)| own == name && environment.admits(name));
         let set = settings.environment.set.get(name).map(OsStr::new);
         let value = set.or(given.map(|(_, value)| value.as_os_str()))?;
         let value = match name {

@@ -5,6 +5,7 @@ mod fidelity;
 mod git;
 mod git_config;
 mod git_references;
+mod links;
 mod names;
 mod races;
 mod sockets;

@@ -1,13 +1,16 @@
 //! The calls that change files, and the one judgement that they all pass.
 
 mod attributes;
+mod copy;
 mod drafts;
 mod entries;
 mod git;
+mod links;
 mod moves;
 mod open;
 mod reads;
 mod scans;
+mod siblings;
 mod watcher;
 
 use std::cell::RefCell;
@@ -44,6 +47,7 @@ pub struct Memory {
     watcher: RefCell<watcher::Watcher>,
     /// The root without the mounts that hide paths, and a path that leads to it.
     unmasked: Option<(OwnedFd, PathBuf)>,
+    links: links::Links,
 }
 
 fn file_id(folder: BorrowedFd<'_>, path: &Path) -> Result<FileId> {

@@ -218,7 +218,7 @@ impl Follower {
         let named = self
             .files
             .concealed()
-            .chain(self.planner.anchors())
+            .chain(self.planner.anchors()).chain(self.files.caches().map(|cache| cache.path.as_path()))
             .chain(self.files.reopened());
         let named = named.chain(fixed.iter().map(PathBuf::as_path));
         self.ways = named

@@ -146,6 +146,7 @@ impl Watcher {
                     is_guarded,
                 } = start;
                 let files = Policy::new(layers, &context)?.files;
+crate::workspace::recall_caches(&files);
                 let occupied = planner
                     .anchors()
                     .chain([planner.cwd()])

@@ -6,6 +6,7 @@ mod copies;
 mod denials;
 mod change;
 mod caches;
+mod catalog;
 mod existing;
 mod expand;
 mod glob;
@@ -15,22 +16,26 @@ mod names;
 mod placement;
 mod resolve;
 mod set;
+mod sites;
 #[cfg(test)]
 mod tests;
+mod unprotect;
 
 use std::path::Path;
 
+pub use catalog::{ProtectedName, protected_name, protected_names};
+pub use change::Change;
 pub use copies::looks_temporary;
 pub use denials::Scanned;
-pub use change::Change;
-pub use existing::{links_in, protected_in};
+pub use existing::{links_in, protected_behind_links, protected_in};
 pub use expand::{Match, Scanner, existing_matches};
 pub(crate) use glob::class_ranges;
 pub use glob::{Glob, has_wildcard};
 pub use layer::Layer;
-pub use names::{AGENT_FOLDER, Names, PROTECTED_FILES, PROTECTED_FOLDERS, fold, protected_name};
+pub use names::{Names, fold};
 pub use resolve::{Resolved, resolve};
 pub use set::PathSet;
+pub use unprotect::Unprotected;
 
 use super::{Context, Error, Rule, Verdict, git};
 use crate::settings::Settings;

@@ -11,7 +11,7 @@ pub use host::{Host, Interest};
 use super::cache::{GLOBAL, MAX_FOUND, weight};
 use super::{CONFIG, gitfile_path};
 use crate::policy::Rule;
-use crate::policy::files::{AGENT_FOLDER, PROTECTED_NAME, fold, protected_in};
+use crate::policy::files::{PROTECTED_NAME, fold, protected_behind_links, protected_in, resolve};
 
 /// A path that is protected because something else leads to it.
 pub struct Finding {
@@ -242,12 +242,13 @@ impl<'a> Scanner<'a> {
                 }
             }
         }
-        let agents = self.folder.join(AGENT_FOLDER);
-        if files.is_top(self.folder)
-            && agents.is_symlink()
-            && let Some(rule) = files.rule_through(&agents)
-        {
-            self.protect(&agents, &rule, true);
+        // The policy itself follows the links that a protected root had at the first change.
+        for path in protected_behind_links(self.folder) {
+            let verdict = files.may_change(&path, self.host.is_old);
+            let target = resolve(&path).path;
+            if verdict.rule.key == PROTECTED_NAME && files.may_change(&target, self.host.is_old).allowed {
+                self.protect(&path, &verdict.rule, true);
+            }
         }
     }
 }
