@@ -148,7 +148,7 @@ impl FilePolicy {
         let mut started = self.clone();
         started
             .expand_reads()
-            .map_or(verdict, |()| question(&started))
+            .map_or(verdict, |_| question(&started))
     }
 
     /// A symlink in a hidden folder cannot be followed, unless it is the way to a granted path.
