@@ -1,6 +1,7 @@
 //! Settings → policy → OCI spec or Seatbelt profile. No kernel interface is used here, so the
 //! crate builds and is tested anywhere.
 #![forbid(unsafe_code)]
+#![warn(missing_docs)]
 
 pub mod oci;
 pub mod policy;

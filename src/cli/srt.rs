@@ -6,13 +6,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{CommandFactory, Parser};
-
 #[cfg(target_os = "linux")]
-use crate::launch::run;
+use srt_sandbox::launch::run;
 #[cfg(target_os = "macos")]
-use crate::macos::run;
-use crate::oversight::{Flags, Oversight};
-use crate::proxy;
+use srt_sandbox::macos::run;
+use srt_sandbox::options::{Flags, RunOptions};
 
 const FAILURE: u8 = 125;
 
@@ -28,7 +26,7 @@ const FAILURE: u8 = 125;
 )]
 struct Arguments {
     #[command(flatten)]
-    oversight: Flags,
+    run_options: Flags,
     /// Say on stderr how the sandbox is built
     #[arg(short, long)]
     debug: bool,
@@ -68,7 +66,7 @@ pub fn main() -> ExitCode {
 /// After `--` even a single word is a program.
 fn start(arguments: Arguments, is_marked: bool) -> Result<u8> {
     if let [host, port] = &arguments.proxy_connect[..] {
-        return proxy::connect_stdio(host, port.parse().context("--proxy-connect: the port")?)
+        return srt_proxy::connect_stdio(host, port.parse().context("--proxy-connect: the port")?)
             .map(|()| 0);
     }
     if arguments.debug || std::env::var_os("SRT_DEBUG").is_some_and(|value| !value.is_empty()) {
@@ -82,7 +80,7 @@ fn start(arguments: Arguments, is_marked: bool) -> Result<u8> {
         words.splice(..0, [shell(), "-c".into()]);
     }
     ensure!(!words.is_empty(), "no command was given; see srt --help");
-    run(Oversight::open(&arguments.oversight, &words)?, words)
+    run(RunOptions::open(&arguments.run_options, &words)?, words)
 }
 
 /// Whether one word is a line for the shell, and not the path of a program.

@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use srt_oci::Node;
+use srt_sandbox::launch::level::guard_obstacle;
+
 use super::Check;
-use crate::launch::level::guard_obstacle;
-use crate::lifecycle::Node;
 
 /// Each engine's name, its program, where it is configured, and what to add there.
 const ENGINES: [(&str, &str, &[&str], &str); 3] = [

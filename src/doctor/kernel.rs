@@ -5,11 +5,12 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::thread::UnshareFlags;
+use srt_sandbox::cgroup::is_unified;
+use srt_sandbox::launch::level::{WEAKER, try_listening};
+use srt_sandbox::launch::limits::Limits;
+use srt_sys::procfs::is_rootless;
 
 use super::Check;
-use crate::launch::level::{WEAKER, try_listening};
-use crate::lifecycle::{is_rootless, is_unified, limits::Limits};
-use crate::sys;
 
 const APPARMOR_RESTRICTS: &str = "kernel/apparmor_restrict_unprivileged_userns";
 
@@ -62,7 +63,7 @@ fn user_namespaces() -> Check {
     const NAME: &str = "user namespaces";
     // Under AppArmor's restriction the namespace is made, but gives no rights.
     let flags = UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWNET;
-    let Err(errno) = sys::process::attempt(flags, || {
+    let Err(errno) = srt_sys::process::attempt(flags, || {
         mount("tmpfs", "/dev", "tmpfs", MountFlags::RDONLY, None)
     }) else {
         return Check::pass(NAME, "can be made, and can mount");
@@ -100,7 +101,7 @@ fn apparmor(namespaces_work: bool) -> Check {
 }
 
 fn landlock() -> Check {
-    match sys::landlock::abi() {
+    match srt_sys::landlock::abi() {
         ..2 => Check::fail(
             "Landlock",
             "ABI 2 is not available",
@@ -135,7 +136,7 @@ fn notification() -> Check {
 fn limit(name: &'static str, resources: Resources) -> Check {
     let enter = |mut limits: Limits| {
         let (wait, release) = rustix::pipe::pipe()?;
-        let child: Pid = sys::process::fork(UnshareFlags::empty(), || {
+        let child: Pid = srt_sys::process::fork(UnshareFlags::empty(), || {
             rustix::io::read(&wait, &mut [0]).is_err().into()
         })?;
         let admitted = limits.admit(child);

@@ -6,9 +6,9 @@ use std::process::Command;
 
 use anyhow::Result;
 use serde_json::json;
+use srt_sandbox::launch::scratch::Scratch;
 
 use super::{Check, Level, engines};
-use crate::launch::scratch::Scratch;
 
 /// Prints a word for each act that went as it should. Its input is the caller's network namespace.
 const SCRIPT: &str = r#"

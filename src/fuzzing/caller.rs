@@ -5,13 +5,14 @@ use std::sync::mpsc;
 use config_translator::policy::Policy;
 use config_translator::seatbelt::{self, Run};
 use config_translator::settings::{Addition, Settings, amend};
+use srt_protocol::control;
+use srt_protocol::events::read::read_events;
+use srt_protocol::events::{Event, Summary};
+use srt_sandbox::logs::seatbelt::Denial;
+use srt_sandbox::options::control_fd;
+use srt_sandbox::options::update::Updater;
 
 use super::{assert_one_line, nowhere, two_parts};
-use crate::events::read::read_events;
-use crate::events::seatbelt::Denial;
-use crate::events::{Event, Summary};
-use crate::oversight::update::Updater;
-use crate::oversight::{control, protocol};
 
 /// Settings read back as they were written or amended, and a refusal is one line with its source.
 pub fn settings(bytes: &[u8]) {
@@ -69,13 +70,13 @@ pub fn control(bytes: &[u8]) {
         assert_one_line(&text, "input:");
         refused += usize::from(text.ends_with("stay in force"));
     };
-    control::follow(bytes, "input", &updater, tell).unwrap();
+    control_fd::follow(bytes, "input", &updater, tell).unwrap();
     let lines = bytes.split(|byte| *byte == b'\n');
     let lines = lines.filter(|line| !line.trim_ascii().is_empty());
     assert_eq!(applied.try_iter().count() + refused, lines.count());
 
-    let _ = protocol::receive::<protocol::ToSrt>(&mut &*bytes);
-    let _ = protocol::receive::<protocol::FromSrt>(&mut &*bytes);
+    let _ = control::receive::<control::ToSrt>(&mut &*bytes);
+    let _ = control::receive::<control::FromSrt>(&mut &*bytes);
 }
 
 /// Whatever a log holds can be summed up, shown on a terminal, and written as a log again.
@@ -83,9 +84,9 @@ pub fn event_log(bytes: &[u8]) {
     let mut summary = Summary::new(2);
     let outcome = read_events(bytes, "input", |event| {
         assert_one_line(&event.to_string(), "");
-        let again: Event = serde_json::from_str(&event.to_line()).unwrap();
-        let time = event.time;
-        assert_eq!(Event { time, ..again }, event);
+        let mut again: Event = serde_json::from_str(&event.to_line()).unwrap();
+        again.time = event.time;
+        assert_eq!(again, event);
         summary.add(event);
         Ok(())
     });

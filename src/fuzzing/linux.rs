@@ -8,11 +8,11 @@ use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use config_translator::oci::SETTINGS_ANNOTATION;
 use config_translator::policy::Policy;
 use config_translator::settings::Settings;
+use srt_guard::nested::Registration;
+use srt_guard::sockets::{tcp, unix};
+use srt_oci::Node;
 
 use super::{assert_one_line, nowhere};
-use crate::guard::nested::Registration;
-use crate::guard::sockets::{tcp, unix};
-use crate::lifecycle::Node;
 
 /// No annotation switches confinement off, and each encoding of one gives the same settings.
 pub fn annotation(bytes: &[u8]) {

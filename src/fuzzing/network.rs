@@ -4,11 +4,13 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use std::task::{Context, Poll, Waker};
 
 use config_translator::policy::network::{HostName, HostSet, Parent, Parents};
+use srt_proxy::dns;
+use srt_proxy::name_files::hosts_entries;
+use srt_proxy::socks::Message;
+use srt_proxy::tunnel::hello;
+use srt_proxy::tunnel::hello::Progress;
 
 use super::assert_normal;
-use crate::proxy::dns::{self, hosts_entries};
-use crate::proxy::socks::Message;
-use crate::proxy::tunnel::hello::{self, Progress};
 
 /// An entry, a newline and a destination: a name has one spelling, and an entry covers itself.
 pub fn host_pattern(bytes: &[u8]) {
@@ -82,7 +84,8 @@ pub fn dns_query(bytes: &[u8]) {
 /// The hosts file that a workload sees has its own name, leads only to the loopback, and is final.
 pub fn hosts_file(bytes: &[u8]) {
     let cover = |original: &[u8]| {
-        let mut files = dns::name_files("box", &|_| Ok(original.to_vec())).into_iter();
+        let mut files =
+            srt_proxy::name_files::name_files("box", &|_| Ok(original.to_vec())).into_iter();
         files.find_map(|(path, content)| path.ends_with("hosts").then_some(content))
     };
     let seen = cover(bytes).unwrap_or_else(|| bytes.to_vec());

@@ -12,11 +12,12 @@ use hyper::header::{
     TRANSFER_ENCODING, UPGRADE,
 };
 use percent_encoding::percent_decode;
+use srt_proxy::credentials;
+use srt_proxy::credentials::Sources;
+use srt_proxy::http::headers;
+use srt_proxy::tunnel::watcher::Watcher;
 
 use super::{nowhere, two_parts};
-use crate::credentials::{self, Sources};
-use crate::proxy::http::headers;
-use crate::proxy::tunnel::watcher::Watcher;
 
 fn host(name: &str) -> HostName {
     HostName::parse(name).unwrap()
@@ -96,7 +97,7 @@ pub fn http_head(bytes: &[u8]) {
     }
 }
 
-/// A secret, a newline and the start of a header: the workload gets a stand-in, which becomes the
+/// A secret, a newline and the start of a header: the workload gets a placeholder, which becomes the
 /// secret on the way to its own host alone.
 pub fn secret(bytes: &[u8]) {
     static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
@@ -128,8 +129,8 @@ pub fn secret(bytes: &[u8]) {
     });
     let prepared = prepared.unwrap();
     let mut given = prepared.environment.iter();
-    let (_, stand_in) = given.find(|(name, _)| name == "TOKEN").unwrap();
-    let sent = header(stand_in.as_bytes().trim_ascii()).unwrap();
+    let (_, placeholder) = given.find(|(name, _)| name == "TOKEN").unwrap();
+    let sent = header(placeholder.as_bytes().trim_ascii()).unwrap();
     assert_ne!(sent, expected);
 
     let mut headers = HeaderMap::from_iter([(AUTHORIZATION, sent.clone())]);

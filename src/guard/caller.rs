@@ -2,8 +2,7 @@
 
 use rustix::io::{Errno, Result};
 use rustix::process::Pid;
-
-use crate::sys::process::read_memory;
+use srt_sys::process::read_memory;
 
 pub const PATH_MAX: usize = 4096;
 

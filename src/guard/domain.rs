@@ -7,9 +7,8 @@ use std::rc::Rc;
 use config_translator::policy::Policy;
 use config_translator::policy::git::PathCache;
 use serde::{Deserialize, Serialize};
-
-use crate::channel::Channel;
-use crate::events::Act;
+use srt_protocol::events::AuditRecord;
+use srt_sys::channel::Channel;
 
 /// Which acts are reported, beyond refused writes and connections.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -26,11 +25,11 @@ pub enum Watch {
 pub struct Setup {
     /// With its read patterns expanded.
     pub policy: Policy,
-    /// The other end is the proxy's `Doors::guard`.
+    /// The other end is the proxy's `Listeners::guard`.
     pub proxy: Channel,
-    /// The addresses of the proxy's `Doors::relay`.
+    /// The addresses of the proxy's `Listeners::relay`.
     pub relay: Vec<SocketAddr>,
-    /// Carries an [`Act`] in each message.
+    /// Carries an [`AuditRecord`] in each message.
     pub events: Channel,
     pub watch: Watch,
 }
@@ -117,7 +116,7 @@ impl Domain {
         self.chain().map(|domain| domain.id).collect()
     }
 
-    pub fn report(&self, act: &Act) {
+    pub fn report(&self, act: &AuditRecord) {
         for domain in self.chain() {
             // A nested sandbox's channel does not block, so one that never reads loses its events.
             let _ = domain.events.send(act, &[]);

@@ -4,12 +4,11 @@ use config_translator::policy::Policy;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use srt_sys::filter::{Filter, Program, Test, fail_with};
 
 use super::domain::Watch;
-use super::files::DRAFT_SLOTS;
+use super::files::MEDIATED_FDS;
 use super::nested::{MARK, REGISTER};
-use crate::launch::seccomp::{Filter, Program, Test, fail_with};
-use crate::sys;
 
 /// What one sandbox's guard has to see.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -46,7 +45,7 @@ impl Calls {
             writes: policy.files.restricts(),
             reads: watch != Watch::Nothing && policy.files.hides(),
             execs: watch == Watch::Everything,
-            truncation_is_open: sys::landlock::abi() < 3,
+            truncation_is_open: srt_sys::landlock::abi() < 3,
             all_unix_sockets: policy.files.opens_all_sockets(),
             ..Self::default()
         }
@@ -84,8 +83,8 @@ pub fn filter(calls: Calls) -> Program {
     if calls.writes {
         let writing = OFlags::WRONLY | OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC;
         let slots = Test::Masked {
-            mask: !u64::from(DRAFT_SLOTS.end - DRAFT_SLOTS.start - 1),
-            value: DRAFT_SLOTS.start.into(),
+            mask: !u64::from(MEDIATED_FDS.end - MEDIATED_FDS.start - 1),
+            value: MEDIATED_FDS.start.into(),
         };
         filter
             .add(CHANGES, &[], NOTIFY)

@@ -37,11 +37,11 @@ impl Identity {
     }
 }
 
-/// The guard's own identity, and the one that it wears.
+/// The guard's own identity, and the one that it assumes.
 pub struct Identities {
     own: Identity,
     /// Unknown after a change that failed halfway.
-    worn: Option<Identity>,
+    assumed: Option<Identity>,
     permitted: CapabilitySet,
     umask: Option<Mode>,
 }
@@ -57,7 +57,7 @@ impl Identities {
             capabilities: permitted.bits(),
         };
         Self {
-            worn: Some(own.clone()),
+            assumed: Some(own.clone()),
             own,
             permitted,
             umask: None,
@@ -77,25 +77,25 @@ impl Identities {
         }
     }
 
-    pub fn worn(&self) -> Option<Identity> {
-        self.worn.clone()
+    pub fn assumed(&self) -> Option<Identity> {
+        self.assumed.clone()
     }
 
     pub fn restore(&mut self) {
-        // If it fails, so does the next `wear`, and with it the call.
-        let _ = self.wear(&self.own.clone());
+        // If it fails, so does the next `assume`, and with it the call.
+        let _ = self.assume(&self.own.clone());
     }
 
     /// The guard keeps CAP_SYS_PTRACE, without which it could not read the next argument. It
     /// gives no access to a file.
-    pub fn wear(&mut self, wanted: &Identity) -> Result<()> {
+    pub fn assume(&mut self, wanted: &Identity) -> Result<()> {
         let mut wanted = wanted.clone();
         wanted.capabilities =
             (wanted.capabilities | CapabilitySet::SYS_PTRACE.bits()) & self.permitted.bits();
-        if self.worn.as_ref() == Some(&wanted) {
+        if self.assumed.as_ref() == Some(&wanted) {
             return Ok(());
         }
-        let worn = self.worn.take();
+        let assumed = self.assumed.take();
         let effective = |effective| {
             let sets = CapabilitySets {
                 effective,
@@ -104,11 +104,12 @@ impl Identities {
             };
             set_capabilities(None, sets)
         };
-        let same_ids = |worn: &Identity| (worn.user, worn.group) == (wanted.user, wanted.group);
-        let same_groups = worn
+        let same_ids =
+            |assumed: &Identity| (assumed.user, assumed.group) == (wanted.user, wanted.group);
+        let same_groups = assumed
             .as_ref()
-            .is_some_and(|worn| worn.groups == wanted.groups);
-        if !same_groups || !worn.as_ref().is_some_and(same_ids) {
+            .is_some_and(|assumed| assumed.groups == wanted.groups);
+        if !same_groups || !assumed.as_ref().is_some_and(same_ids) {
             let (same_user, same_group) = (Uid::from_raw(u32::MAX), Gid::from_raw(u32::MAX));
             effective(self.permitted)?;
             if !same_groups {
@@ -130,11 +131,11 @@ impl Identities {
             }
         }
         effective(CapabilitySet::from_bits_retain(wanted.capabilities))?;
-        self.worn = Some(wanted);
+        self.assumed = Some(wanted);
         Ok(())
     }
 
-    pub fn wear_umask(&mut self, status: &Status) -> Result<()> {
+    pub fn assume_umask(&mut self, status: &Status) -> Result<()> {
         let bits = u32::from_str_radix(status.field("Umask"), 8).map_err(|_| Errno::SRCH)?;
         let mask = Mode::from_raw_mode(bits);
         if self.umask.replace(mask) != Some(mask) {

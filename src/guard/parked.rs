@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::io::{Errno, Result};
+use srt_protocol::relay::Ticket;
+use srt_sys::seccomp::Listener;
 
 use super::State;
 use super::caller::Caller;
@@ -16,8 +18,6 @@ use super::nested::Nest;
 use super::procfs::Status;
 use super::request::{Reply, Request, send};
 use super::sockets::{Connecting, Dialling};
-use crate::proxy::doors::Ticket;
-use crate::sys::seccomp::Listener;
 
 /// Past this many, a call that would wait gets EAGAIN.
 pub const MAX: usize = 4096;
@@ -67,7 +67,7 @@ impl Parked {
             listener,
             id: request.id,
             caller: request.caller,
-            identity: request.state.identities.worn(),
+            identity: request.state.identities.assumed(),
             domain: request.domain.id,
             wait: Some(wait),
             pause,
@@ -122,7 +122,7 @@ impl Parked {
     fn attempt(&self, wait: Wait, state: &mut State) -> Result<Reply> {
         state
             .identities
-            .wear(self.identity.as_ref().ok_or(Errno::ACCESS)?)?;
+            .assume(self.identity.as_ref().ok_or(Errno::ACCESS)?)?;
         let reply = match wait {
             Wait::Open(opening) => opening.attempt()?,
             Wait::Connect(connecting) => connecting.attempt()?,

@@ -13,7 +13,6 @@ use rustix::path::DecInt;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
 
 use super::caller::Caller;
-use crate::sys;
 
 pub const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 /// `PIDFD_THREAD`, of Linux 6.9.
@@ -103,7 +102,7 @@ impl Procfs {
 
     /// What an outer `/proc` calls one of our threads.
     fn number_of(&self, thread: Pid) -> Option<u32> {
-        let by_pidfd = |pid, flags| sys::procfs::number_of(&self.root, pid, flags).ok();
+        let by_pidfd = |pid, flags| srt_sys::procfs::number_of(&self.root, pid, flags).ok();
         let among_threads = |process: u32| {
             let mut threads = std::fs::read_dir(format!("/proc/{process}/task"))
                 .ok()?

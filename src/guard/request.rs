@@ -7,6 +7,8 @@ use std::rc::Rc;
 use config_translator::policy::Verdict;
 use rustix::fs::fstat;
 use rustix::io::{Errno, Result};
+use srt_protocol::events::{AuditRecord, Operation};
+use srt_sys::seccomp::{AddFdOptions, Listener, Notification};
 
 use super::State;
 use super::caller::Caller;
@@ -15,14 +17,12 @@ use super::domain::Domain;
 use super::identity::{GUARDS_OWN, Identity};
 use super::parked::{Parked, Wait};
 use super::procfs::{HANDLE, Status};
-use crate::events::{Act, Operation};
-use crate::sys::seccomp::{Gift, Listener, Notification};
 
 /// How a call ends, unless it fails.
 pub enum Reply {
     Value(i64),
     /// It returns this file as a new descriptor.
-    File(OwnedFd, Gift),
+    File(OwnedFd, AddFdOptions),
     /// The kernel runs it. That is no decision: the caller can still change what its arguments
     /// point to, so Landlock must be able to refuse whatever they could become.
     Resume,
@@ -75,7 +75,7 @@ impl Request<'_> {
 
     fn perform(&mut self, call: Call) -> Result<Reply> {
         let identity = self.identity()?;
-        self.state.identities.wear(&identity)?;
+        self.state.identities.assume(&identity)?;
         match call {
             Call::Open { at, flags, mode } => self.open(at, flags, mode, 0),
             Call::OpenHow { at, how, size } => self.open_how(at, how, size),
@@ -91,7 +91,7 @@ impl Request<'_> {
                 data,
                 count,
                 gathers,
-            } => self.write_draft(fd, data, count, gathers),
+            } => self.write_mediated(fd, data, count, gathers),
             Call::Exec(at) => Ok(self.note_exec(at)),
             Call::Socket {
                 family,
@@ -134,12 +134,12 @@ impl Request<'_> {
 
     /// Runs `look` able to list and search folders that are closed to the caller.
     pub fn inspecting<T>(&mut self, look: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        let worn = self.state.identities.worn().ok_or(Errno::ACCESS)?;
-        let mut raised = worn.clone();
+        let assumed = self.state.identities.assumed().ok_or(Errno::ACCESS)?;
+        let mut raised = assumed.clone();
         raised.capabilities |= GUARDS_OWN.bits();
-        self.state.identities.wear(&raised)?;
+        self.state.identities.assume(&raised)?;
         let found = look(self);
-        self.state.identities.wear(&worn).and(found)
+        self.state.identities.assume(&assumed).and(found)
     }
 
     pub fn status(&mut self) -> Result<&Status> {
@@ -163,13 +163,13 @@ impl Request<'_> {
     pub fn confirm_with_umask(&mut self) -> Result<()> {
         self.status()?;
         if let Some(status) = &self.status {
-            self.state.identities.wear_umask(status)?;
+            self.state.identities.assume_umask(status)?;
         }
         self.confirm()
     }
 
     pub fn report(&self, operation: Operation, target: &Path, verdict: &Verdict) {
-        let mut act = Act::new(operation, target.to_string_lossy().into_owned(), verdict);
+        let mut act = AuditRecord::new(operation, target.to_string_lossy().into_owned(), verdict);
         act.program = self.state.procfs.program(self.caller);
         self.domain.report(&act);
     }
@@ -179,8 +179,8 @@ impl Request<'_> {
 pub fn send(listener: &Listener, id: u64, reply: Result<Reply>) -> Option<Wait> {
     match reply {
         Ok(Reply::Value(value)) => listener.answer(id, Ok(value)),
-        Ok(Reply::File(file, gift)) => {
-            let given = listener.give(id, file.as_fd(), gift);
+        Ok(Reply::File(file, options)) => {
+            let given = listener.give(id, file.as_fd(), options);
             // A file that the guard still had open for writing could not be run.
             drop(file);
             listener.answer(id, given.map(i64::from));

@@ -5,15 +5,15 @@ use std::rc::Rc;
 use config_translator::policy::network::{HostName, NetworkPolicy};
 use config_translator::policy::{Rule, Verdict};
 use ring::digest::{SHA256, digest};
+use srt_protocol::events::{AuditRecord, Operation, Reporter};
 
 use super::failure::{Failure, HOST_MISMATCH};
 use super::gate::Gate;
-use super::limits::Permit;
-use super::pass::Pass;
+use super::limits::Slot;
+use super::permit::ConnectionPermit;
 use super::tls::Certificates;
 use super::upstream::Resolver;
 use crate::credentials::Secrets;
-use crate::events::{Act, Operation, Reporter};
 
 pub const ASKED: Rule = Rule::bare("callback");
 
@@ -30,13 +30,13 @@ pub struct Member {
 pub struct Client {
     pub member: Rc<Member>,
     pub program: Option<String>,
-    _permit: Permit,
+    _slot: Slot,
 }
 
 impl Client {
     pub fn new(member: &Rc<Member>, program: Option<String>) -> Result<Rc<Self>, Failure> {
         Ok(Rc::new(Self {
-            _permit: member.gate.limits.connection()?,
+            _slot: member.gate.limits.connection()?,
             member: Rc::clone(member),
             program,
         }))
@@ -52,7 +52,11 @@ impl Client {
     }
 
     /// Decides on a destination. Every way out starts here, and nothing is looked up before.
-    pub async fn admit(self: &Rc<Self>, host: HostName, port: u16) -> Result<Pass, Failure> {
+    pub async fn admit(
+        self: &Rc<Self>,
+        host: HostName,
+        port: u16,
+    ) -> Result<ConnectionPermit, Failure> {
         let host = self.gate().reveal(host);
         let mut rules = self.gate().rules.clone();
         let policy = rules.borrow_and_update().clone();
@@ -66,10 +70,10 @@ impl Client {
         if !verdict.allowed {
             return Err(self.refuse(&host, port, &verdict.rule));
         }
-        let pass = Pass::new(Rc::clone(self), host, port, verdict, rules);
+        let permit = ConnectionPermit::new(Rc::clone(self), host, port, verdict, rules);
         // An answer can take minutes, in which the rules may have changed.
-        pass.review()?;
-        Ok(pass)
+        permit.review()?;
+        Ok(permit)
     }
 
     /// Reports a refusal, and words it for the workload.
@@ -80,12 +84,12 @@ impl Client {
     }
 
     pub fn report(&self, host: &HostName, port: u16, verdict: &Verdict, bytes: Option<(u64, u64)>) {
-        let act = Act::new(
+        let act = AuditRecord::new(
             Operation::NetworkOutbound,
             format!("{host}:{port}"),
             verdict,
         );
-        (self.member.reporter)(Act {
+        (self.member.reporter)(AuditRecord {
             program: self.program.clone(),
             bytes,
             ..act
@@ -129,7 +133,7 @@ impl Client {
             .map_err(|error| Failure::bad_request(format_args!("Bad host: {error}")))?;
         let name = self.gate().reveal(host.clone());
         Ok(Claim {
-            by_stand_in: name != host,
+            by_placeholder: name != host,
             host: name,
             port,
         })
@@ -141,6 +145,6 @@ impl Client {
 pub struct Claim {
     pub host: HostName,
     pub port: Option<u16>,
-    /// The client wrote the host's stand-in address, which means nothing to a server.
-    pub by_stand_in: bool,
+    /// The client wrote the host's placeholder address, which means nothing to a server.
+    pub by_placeholder: bool,
 }

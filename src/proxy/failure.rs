@@ -1,4 +1,4 @@
-//! Why a connection or request goes no further, in the terms of each door.
+//! Why a connection or request goes no further, in the terms of each listener.
 
 use std::fmt::Display;
 use std::io;

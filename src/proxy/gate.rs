@@ -10,11 +10,11 @@ use tokio::sync::{Mutex, OnceCell, watch};
 use tokio::task::spawn_blocking;
 
 use super::Options;
-use super::dns::StandIns;
+use super::dns::PlaceholderAddresses;
 use super::limits::Limits;
 use super::relay::Relay;
 use super::upstream::Resolver;
-use crate::oversight::Asker;
+use crate::Asker;
 
 const MAX_ANSWERS: usize = 4096;
 
@@ -24,7 +24,7 @@ pub struct Gate {
     pub rules: watch::Receiver<NetworkPolicy>,
     pub parents: Parents,
     pub resolver: Resolver,
-    pub stand_ins: RefCell<StandIns>,
+    pub placeholders: RefCell<PlaceholderAddresses>,
     pub relay: Relay,
     pub limits: Limits,
     /// How many connections have their TLS opened.
@@ -40,7 +40,7 @@ impl Gate {
         Self {
             parents: options.parents,
             resolver: Resolver::new(options.names),
-            stand_ins: RefCell::default(),
+            placeholders: RefCell::default(),
             relay: Relay::default(),
             limits: Limits::new(),
             opened: Cell::new(0),
@@ -56,7 +56,9 @@ impl Gate {
 
     /// The name that `host` stands in for, or else `host`.
     pub fn reveal(&self, host: HostName) -> HostName {
-        let name = host.address().and_then(|a| self.stand_ins.borrow().name(a));
+        let name = host
+            .address()
+            .and_then(|a| self.placeholders.borrow().name(a));
         name.unwrap_or(host)
     }
 

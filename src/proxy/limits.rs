@@ -12,7 +12,7 @@ use super::failure::Failure;
 const CONNECTIONS: u64 = 8192;
 /// Connections that hold buffers because the proxy reads them. A tunnel holds none.
 const READERS: usize = 512;
-/// Descriptors left for doors, lookups, pipes and the rest of the sidecar.
+/// Descriptors left for listeners, lookups, pipes and the rest of the sidecar.
 const SPARE_FDS: u64 = 256;
 
 /// The longest head of a request or response.
@@ -26,7 +26,7 @@ pub const DIAL: Duration = Duration::from_secs(30);
 /// For the last bytes of a workload that has ended.
 pub const GRACE: Duration = Duration::from_secs(2);
 
-pub type Permit = OwnedSemaphorePermit;
+pub type Slot = OwnedSemaphorePermit;
 
 /// Held while bytes that the workload has written may still be on their way out.
 pub type Unsent = watch::Receiver<()>;
@@ -60,25 +60,25 @@ impl Limits {
         }
     }
 
-    pub fn connection(&self) -> Result<Permit, Failure> {
-        let permit = Arc::clone(&self.connections).try_acquire_owned();
-        permit.map_err(|_| Failure::busy("too-many-connections"))
+    pub fn connection(&self) -> Result<Slot, Failure> {
+        let slot = Arc::clone(&self.connections).try_acquire_owned();
+        slot.map_err(|_| Failure::busy("too-many-connections"))
     }
 
     /// Waits a while for its turn, since most readers turn into tunnels within a moment.
-    pub async fn reader(&self) -> Result<Permit, Failure> {
+    pub async fn reader(&self) -> Result<Slot, Failure> {
         let turn = timeout(GREETING, Arc::clone(&self.readers).acquire_owned()).await;
-        let permit = turn.ok().and_then(Result::ok);
-        permit.ok_or_else(|| Failure::busy("too-many-requests"))
+        let slot = turn.ok().and_then(Result::ok);
+        slot.ok_or_else(|| Failure::busy("too-many-requests"))
     }
 
     pub fn lacks_readers(&self) -> bool {
         self.readers.available_permits() == 0
     }
 
-    pub fn reader_now(&self) -> Result<Permit, Failure> {
-        let permit = Arc::clone(&self.readers).try_acquire_owned();
-        permit.map_err(|_| Failure::busy("too-many-requests"))
+    pub fn reader_now(&self) -> Result<Slot, Failure> {
+        let slot = Arc::clone(&self.readers).try_acquire_owned();
+        slot.map_err(|_| Failure::busy("too-many-requests"))
     }
 
     pub fn unsent(&self) -> Unsent {

@@ -13,9 +13,9 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::doors::Published;
 use super::gate::Gate;
 use super::limits::DIAL;
+use super::listeners::Published;
 use super::stream::Stream;
 use super::tunnel;
 
@@ -59,7 +59,7 @@ pub fn enter(gate: &Rc<Gate>, socket: TcpStream, ports: Publish) {
     let gate = Rc::clone(gate);
     spawn_local(async move {
         let mut outer = Stream::from(socket);
-        let Ok(_permit) = gate.limits.connection() else {
+        let Ok(_slot) = gate.limits.connection() else {
             return outer.abort();
         };
         let mut rules = gate.rules.clone();

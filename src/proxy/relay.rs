@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use config_translator::policy::network::{HostName, PROXY_ADDRESS, Traffic};
 use rustix::io::Errno;
+use srt_protocol::relay::{FromGuard, Ticket, ToGuard};
+use srt_sys::channel::Channel;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{TcpSocket, TcpStream, UnixDatagram};
 use tokio::sync::{mpsc, oneshot};
@@ -17,12 +19,10 @@ use tokio::task::spawn_local;
 use tokio::time::timeout;
 
 use super::client::{Client, Member};
-use super::doors::{FromGuard, Ticket, ToGuard};
 use super::gate::Gate;
 use super::limits::GREETING;
 use super::stream::Stream;
 use super::{serve, tunnel, upstream};
-use crate::channel::Channel;
 
 /// How many connections that nobody announced may wait on the relay.
 const MAX_STRANGERS: usize = 64;
@@ -32,8 +32,8 @@ const HOLD: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub struct Relay {
-    /// Where the proxy's own doors listen. The guard announces connections to those too.
-    pub own_doors: RefCell<Vec<SocketAddr>>,
+    /// Where the proxy's own listeners listen. The guard announces connections to those too.
+    pub own_listeners: RefCell<Vec<SocketAddr>>,
     /// Connections that were announced and have not arrived.
     expected: RefCell<HashMap<Ticket, oneshot::Sender<TcpStream>>>,
     /// Connections that have arrived and not yet shown a ticket.
@@ -157,7 +157,7 @@ impl Guard {
         let (ip, port) = (destination(address.ip()), address.port());
         // Where nothing listens at the proxy's usual address, as in a pod, this is the only way to it.
         let address = SocketAddr::new(ip, port);
-        if address == PROXY_ADDRESS || gate.relay.own_doors.borrow().contains(&address) {
+        if address == PROXY_ADDRESS || gate.relay.own_listeners.borrow().contains(&address) {
             if let Some(socket) = self.welcome(gate, ticket).await {
                 serve::greet(client, socket).await;
             }
@@ -167,15 +167,15 @@ impl Guard {
         if port == 0 || local && is_only_closed(gate, ip, port) {
             return Err(Errno::CONNREFUSED);
         }
-        let pass = client.admit(ip.into(), port).await;
-        let pass = pass.map_err(|refusal| {
+        let permit = client.admit(ip.into(), port).await;
+        let permit = permit.map_err(|refusal| {
             if local {
                 Errno::CONNREFUSED
             } else {
                 refusal.errno
             }
         })?;
-        let mut dial = Box::pin(upstream::dial(&pass, Traffic::Stream));
+        let mut dial = Box::pin(upstream::dial(&permit, Traffic::Stream));
         let outcome = match port {
             _ if blocking || local => Some(dial.as_mut().await),
             // Web clients open many at once from one thread, and take a reset for a failed request.
@@ -192,7 +192,7 @@ impl Guard {
             }
         });
         match (socket.map(Stream::from), far) {
-            (Some(near), Ok(far)) => tunnel::carry(Rc::new(pass), near, far.stream, unsent).await,
+            (Some(near), Ok(far)) => tunnel::carry(Rc::new(permit), near, far.stream, unsent).await,
             (Some(near), Err(_)) => near.abort(),
             (None, _) => {}
         }

@@ -1,4 +1,4 @@
-//! The proxy's thread, and the loops that accept at its doors.
+//! The proxy's thread, and the loops that accept at its listeners.
 
 use std::fs::File;
 use std::io;
@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use config_translator::policy::network::NetworkPolicy;
 use rustix::net::{SendFlags, sockopt};
+use srt_protocol::events::Reporter;
+use srt_sys::channel::Channel;
 use tokio::io::Interest;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{Builder, Runtime};
@@ -15,18 +17,16 @@ use tokio::task::{LocalSet, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::client::{Client, Member};
-use super::doors::Doors;
 use super::gate::Gate;
 use super::limits::IDLE;
+use super::listeners::Listeners;
 use super::upstream::Resolver;
 use super::{Options, dns, http, publish, relay, socks};
-use crate::channel::Channel;
 use crate::credentials::Secrets;
-use crate::events::Reporter;
 
-/// One workload's doors, on their way to the thread.
+/// One workload's listeners, on their way to the thread.
 pub struct Entrance {
-    pub doors: Doors,
+    pub listeners: Listeners,
     pub reporter: Reporter,
     pub secrets: Secrets,
 }
@@ -58,39 +58,39 @@ pub fn run(
 }
 
 fn open(gate: &Rc<Gate>, entrance: Entrance) -> io::Result<()> {
-    let doors = entrance.doors;
+    let listeners = entrance.listeners;
     let member = Rc::new(Member {
         gate: Rc::clone(gate),
         reporter: entrance.reporter,
         secrets: entrance.secrets,
         certificates: Default::default(),
-        resolver: doors.names.map(|files| Resolver::new(Some(files))),
+        resolver: listeners.names.map(|files| Resolver::new(Some(files))),
     });
-    for listener in doors.proxy {
-        (gate.relay.own_doors.borrow_mut()).push(listener.local_addr()?);
+    for listener in listeners.proxy {
+        (gate.relay.own_listeners.borrow_mut()).push(listener.local_addr()?);
         let member = Rc::clone(&member);
         accept(listener, move |socket| match Client::new(&member, None) {
             Ok(client) => drop(spawn_local(greet(client, socket))),
             Err(busy) => drop(rustix::net::send(socket, &busy.wire(), SendFlags::empty())),
         })?;
     }
-    for listener in doors.relay {
+    for listener in listeners.relay {
         let gate = Rc::clone(gate);
         accept(listener, move |socket| relay::arrive(&gate, socket))?;
     }
-    for port in doors.published {
+    for port in listeners.published {
         let gate = Rc::clone(gate);
         accept(port.listener, move |socket| {
             publish::enter(&gate, socket, port.ports)
         })?;
     }
-    if let Some(channel) = doors.refreshed {
+    if let Some(channel) = listeners.refreshed {
         refresh_secrets(Rc::clone(&member), channel)?;
     }
-    if let Some(socket) = doors.dns {
+    if let Some(socket) = listeners.dns {
         dns::serve(Rc::clone(&member), socket)?;
     }
-    doors
+    listeners
         .guard
         .map_or(Ok(()), |guard| relay::serve(member, guard))
 }

@@ -1,4 +1,4 @@
-//! SOCKS5 (RFC 1928) with passwords (RFC 1929): our door, and our way through a parent.
+//! SOCKS5 (RFC 1928) with passwords (RFC 1929): our listener, and our way through a parent.
 
 use std::io;
 use std::net::IpAddr;
@@ -87,10 +87,10 @@ pub async fn serve(client: Rc<Client>, mut near: Stream) {
         Err(farewell) => return near.close(&farewell).await,
     };
     match tunnel::open(&client, host, port, Traffic::Stream).await {
-        Ok((pass, far)) => {
+        Ok((permit, far)) => {
             let unsent = client.gate().limits.unsent();
             if near.write_all(&reply(SUCCEEDED)).await.is_ok() {
-                spawn_local(tunnel::carry(pass, near, far, unsent));
+                spawn_local(tunnel::carry(permit, near, far, unsent));
             }
         }
         Err(failure) => near.close(&reply(outcome(&failure))).await,

@@ -4,7 +4,8 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -12,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
-use super::limits::{GRACE, Permit};
+use super::limits::{GRACE, Slot};
 
 /// Counts the bytes that go to a host and come from it.
 #[derive(Default)]
@@ -41,7 +42,7 @@ enum Transport {
 
 struct Charged {
     bytes: Bytes,
-    _reader: Option<Permit>,
+    _reader: Option<Slot>,
 }
 
 impl AsRef<[u8]> for Charged {
@@ -73,7 +74,7 @@ impl Stream {
 
     /// Makes many bytes that were put back keep their reader's place until they are gone. Otherwise
     /// every connection could hold a buffer.
-    pub fn charge(&mut self, reader: Option<Permit>) {
+    pub fn charge(&mut self, reader: Option<Slot>) {
         const FREE: usize = 4096;
         if self.early.len() > FREE {
             let bytes = std::mem::take(&mut self.early);

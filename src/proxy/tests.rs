@@ -7,9 +7,9 @@ use std::sync::{Arc, mpsc};
 
 use config_translator::policy::network::{HostName, Parent};
 use serde_json::{Value, json};
+use srt_protocol::events::AuditRecord;
 
 use super::*;
-use crate::events::Act;
 
 fn policy(network: Value) -> NetworkPolicy {
     NetworkPolicy::new(&[serde_json::from_value(json!({"network": network})).unwrap()]).unwrap()
@@ -21,28 +21,28 @@ fn listener() -> (TcpListener, u16) {
     (listener, port)
 }
 
-fn reporter() -> (Reporter, mpsc::Receiver<Act>) {
+fn reporter() -> (Reporter, mpsc::Receiver<AuditRecord>) {
     let (sender, acts) = mpsc::channel();
     (Arc::new(move |act| drop(sender.send(act))), acts)
 }
 
-/// A woken proxy, and the port of its door.
+/// A woken proxy, and the port of its listener.
 fn start(network: Value, options: Options, secrets: Secrets) -> (Proxy, u16) {
-    let (door, port) = listener();
+    let (listener, port) = listener();
     let mut proxy = Proxy::new(policy(network), options);
-    let doors = Doors {
-        proxy: vec![door],
-        ..Doors::default()
+    let listeners = Listeners {
+        proxy: vec![listener],
+        ..Listeners::default()
     };
-    proxy.serve(doors, reporter().0, secrets);
+    proxy.serve(listeners, reporter().0, secrets);
     assert_eq!(proxy.wakers().len(), 1);
     proxy.wake().unwrap();
     assert!(proxy.wakers().is_empty());
     (proxy, port)
 }
 
-fn exchange<const N: usize>(door: u16, request: &[u8]) -> [u8; N] {
-    let mut stream = TcpStream::connect(("127.0.0.1", door)).unwrap();
+fn exchange<const N: usize>(listener: u16, request: &[u8]) -> [u8; N] {
+    let mut stream = TcpStream::connect(("127.0.0.1", listener)).unwrap();
     stream.write_all(request).unwrap();
     let mut answer = [0; N];
     stream.read_exact(&mut answer).unwrap();
@@ -50,10 +50,10 @@ fn exchange<const N: usize>(door: u16, request: &[u8]) -> [u8; N] {
 }
 
 /// The status of a CONNECT.
-fn connect(door: u16, login: &str, host: &str, port: u16) -> String {
+fn connect(listener: u16, login: &str, host: &str, port: u16) -> String {
     let parent = Parent::parse("test", &format!("{login}@localhost")).unwrap();
     let request = upstream::connect_request(&parent, &HostName::parse(host).unwrap(), port);
-    String::from_utf8_lossy(&exchange::<12>(door, request.as_bytes())[9..]).into_owned()
+    String::from_utf8_lossy(&exchange::<12>(listener, request.as_bytes())[9..]).into_owned()
 }
 
 #[test]
@@ -61,26 +61,26 @@ fn a_proxy_with_a_password_serves_only_those_who_know_it() {
     let (_server, port) = listener();
     let mut secrets = Secrets::default();
     secrets.password = Some("right".into());
-    let (proxy, door) = start(
+    let (proxy, listener) = start(
         json!({"allowLocalPorts": [port]}),
         Options::default(),
         secrets,
     );
-    let statuses = ["", "srt:wrong", "srt:right"].map(|l| connect(door, l, "localhost", port));
+    let statuses = ["", "srt:wrong", "srt:right"].map(|l| connect(listener, l, "localhost", port));
     assert_eq!(statuses, ["407", "407", "200"]);
-    assert_eq!(exchange(door, b"\x05\x01\x00"), [5, 0xff]);
-    assert_eq!(exchange(door, b"\x05\x01\x02\x05"), [5, 2, 1, 1]);
-    let mut refused = TcpStream::connect(("127.0.0.1", door)).unwrap();
+    assert_eq!(exchange(listener, b"\x05\x01\x00"), [5, 0xff]);
+    assert_eq!(exchange(listener, b"\x05\x01\x02\x05"), [5, 2, 1, 1]);
+    let mut refused = TcpStream::connect(("127.0.0.1", listener)).unwrap();
     let request = socks::Message::encode(1, &HostName::parse("localhost").unwrap(), port);
     let login = b"\x05\x01\x02\x01\x01u\x05wrong";
     refused.write_all(&[&login[..], &request].concat()).unwrap();
     assert_eq!(io::read_to_string(refused).unwrap(), "\x05\x02\x01\x01");
     assert_eq!(
-        exchange(door, b"\x05\x02\x00\x02\x01\x01u\x05wrong"),
+        exchange(listener, b"\x05\x02\x00\x02\x01\x01u\x05wrong"),
         [5, 2, 1, 1]
     );
     assert_eq!(
-        exchange(door, b"\x05\x02\x00\x02\x01\x01u\x05right"),
+        exchange(listener, b"\x05\x02\x00\x02\x01\x01u\x05right"),
         [5, 2, 1, 0]
     );
     proxy.finish();
@@ -103,10 +103,10 @@ fn the_callback_is_asked_once_and_only_about_hosts_that_no_rule_names() {
         ..Options::default()
     };
     let mut network = json!({"allowedDomains": ["127.0.0.1"], "deniedDomains": ["denied.test"]});
-    let (proxy, door) = start(network.clone(), options, Secrets::default());
+    let (proxy, listener) = start(network.clone(), options, Secrets::default());
     let outcome = |host| {
         (
-            connect(door, "", host, port),
+            connect(listener, "", host, port),
             questions.load(Ordering::SeqCst),
         )
     };
@@ -126,7 +126,7 @@ fn the_callback_is_asked_once_and_only_about_hosts_that_no_rule_names() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_member_that_joins_later_shares_the_relay_and_gets_its_own_reports() {
-    use doors::{FromGuard, ToGuard};
+    use srt_protocol::relay::{FromGuard, ToGuard};
 
     let ((server, port), (relay, relay_port)) = (listener(), listener());
     let mut proxy = Proxy::new(
@@ -134,18 +134,18 @@ fn a_member_that_joins_later_shares_the_relay_and_gets_its_own_reports() {
         Options::default(),
     );
     let (first_reporter, first_acts) = reporter();
-    let mut doors = Doors::default();
-    doors.relay.push(relay);
-    proxy.serve(doors, first_reporter, Secrets::default());
+    let mut listeners = Listeners::default();
+    listeners.relay.push(relay);
+    proxy.serve(listeners, first_reporter, Secrets::default());
     proxy.wake().unwrap();
 
-    let (guard, ours) = crate::channel::Channel::pair().unwrap();
+    let (guard, ours) = srt_sys::channel::Channel::pair().unwrap();
     let (second_reporter, second_acts) = reporter();
-    let doors = Doors {
+    let listeners = Listeners {
         guard: Some(ours),
-        ..Doors::default()
+        ..Listeners::default()
     };
-    proxy.serve(doors, second_reporter, Secrets::default());
+    proxy.serve(listeners, second_reporter, Secrets::default());
     let dial = FromGuard::Dial {
         ticket: [1; 16],
         address: server.local_addr().unwrap(),

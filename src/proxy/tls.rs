@@ -19,7 +19,8 @@ use super::client::Member;
 use super::failure::Failure;
 use super::limits::DIAL;
 use super::stream::Stream;
-use crate::credentials::{self, Signer};
+use crate::credentials;
+use crate::credentials::Signer;
 
 pub const HTTP_1_1: &[u8] = b"http/1.1";
 const MAX_CERTIFICATES: usize = 256;

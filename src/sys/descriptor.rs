@@ -21,3 +21,15 @@ pub fn adopt(number: RawFd) -> Result<OwnedFd> {
     rustix::io::fcntl_setfd(&fd, rustix::io::FdFlags::CLOEXEC)?;
     Ok(fd)
 }
+
+/// Whether `path` is one of the kernel's links to our own descriptors.
+pub fn names_descriptor(path: &std::path::Path) -> bool {
+    let links = [
+        "/dev/fd",
+        "/dev/stdin",
+        "/dev/stdout",
+        "/dev/stderr",
+        "/proc/self",
+    ];
+    links.iter().any(|own| path.starts_with(own))
+}

@@ -38,3 +38,8 @@ impl First {
         Some(stat(path).ok()?.st_ino == inode)
     }
 }
+
+/// Whether this process lacks the host's root, even if it is root in a user namespace.
+pub fn is_rootless() -> bool {
+    First::User.is_own() == Some(false) || !rustix::process::geteuid().is_root()
+}

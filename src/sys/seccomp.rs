@@ -161,14 +161,14 @@ impl Listener {
     ///
     /// `SECCOMP_ADDFD_FLAG_SEND` would answer it too. But if this process is stopped or frozen just
     /// then, as by `pause`, many kernels withdraw the descriptor and let the call return 0.
-    pub fn give(&self, id: u64, fd: BorrowedFd<'_>, gift: Gift) -> Result<RawFd> {
+    pub fn give(&self, id: u64, fd: BorrowedFd<'_>, options: AddFdOptions) -> Result<RawFd> {
         const SETFD: u32 = 1;
         let mut request = libc::seccomp_notif_addfd {
             id,
-            flags: gift.number.map_or(0, |_| SETFD),
+            flags: options.number.map_or(0, |_| SETFD),
             srcfd: fd.as_raw_fd().unsigned_abs(),
-            newfd: gift.number.unwrap_or(0),
-            newfd_flags: if gift.close_on_exec {
+            newfd: options.number.unwrap_or(0),
+            newfd_flags: if options.close_on_exec {
                 libc::O_CLOEXEC.unsigned_abs()
             } else {
                 0
@@ -185,13 +185,13 @@ impl Listener {
 
 /// How a descriptor is put into the caller.
 #[derive(Clone, Copy, Debug)]
-pub struct Gift {
+pub struct AddFdOptions {
     pub close_on_exec: bool,
     /// Its number there. Without one it gets the lowest that is free.
     pub number: Option<u32>,
 }
 
-impl Gift {
+impl AddFdOptions {
     /// Under the lowest free number.
     pub fn new(close_on_exec: bool) -> Self {
         Self {

@@ -170,7 +170,7 @@ fn a_log_of_the_first_release_is_understood() {
     let scene = Scene::new(User::Ordinary);
     let outcome = learn(
         scene.set(json!({})),
-        include_str!("../../src/events/fixtures/version-1.jsonl"),
+        include_str!("../../src/protocol/events/fixtures/version-1.jsonl"),
     );
     let settings = learned(&outcome);
     assert_eq!(

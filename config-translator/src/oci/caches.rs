@@ -4,13 +4,13 @@ use std::path::Path;
 
 use oci_spec::runtime::Mount;
 
-use super::{Covers, mount};
+use super::{MountPlan, mount};
 use crate::policy::caches::Cache;
 use crate::policy::files::{FilePolicy, resolve};
 
 const WRITABLE: &str = "rbind rw nosuid nodev";
 
-impl Covers {
+impl MountPlan {
     /// This plan with the caches of `files` in it.
     pub(super) fn with_caches(mut self, files: &FilePolicy, guarded: bool) -> Self {
         for cache in files.caches().filter(|cache| cache.is_mounted) {

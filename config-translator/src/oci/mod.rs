@@ -1,23 +1,23 @@
 //! The OCI runtime spec of a host bundle: one whose root is the host's own.
 
 mod caches;
-mod covers;
 mod mirrors;
+mod mount_plan;
+mod restrictions;
 mod system;
 mod temporary;
-mod walls;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
-pub use covers::{COPY_SYMLINK, Covers, MASK, MIRROR, Planner};
 pub use mirrors::Mirror;
+pub use mount_plan::{COPY_SYMLINK, MASK, MIRROR, MountPlan, Planner};
 use oci_spec::runtime::{
     Capability, Linux, LinuxCapabilities, LinuxIdMapping, LinuxIdMappingBuilder, LinuxNamespace,
     LinuxNamespaceType, Mount, Process, Root, Spec, User,
 };
+pub use restrictions::{BaseRestrictions, TERMINAL_INPUT, base_profile};
 pub use temporary::{TEMPORARY_SOURCE, refuse_lowered_bound, temporary_mounts};
-pub use walls::{TERMINAL_INPUT, Walls, walls};
 
 use crate::policy::{Error, Policy};
 use crate::settings::Settings;
@@ -53,7 +53,7 @@ pub struct Workload {
 pub fn host_spec(
     settings: &Settings,
     policy: &Policy,
-    covers: &Covers,
+    covers: &MountPlan,
     workload: Workload,
     guarded: bool,
 ) -> Result<Spec, Error> {
@@ -64,7 +64,7 @@ pub fn host_spec(
         .set_readonly(Some(!covers.root_is_writable));
 
     let mut linux = Linux::default();
-    let walls = Walls {
+    let restrictions = BaseRestrictions {
         user_namespaces: settings.allow_nested_user_namespaces,
         unix_sockets: guarded || policy.files.opens_all_sockets(),
         shared_network: false,
@@ -76,7 +76,7 @@ pub fn host_spec(
         .set_resources(None)
         .set_masked_paths(None)
         .set_readonly_paths((workload.uid == 0).then(system::readonly_paths))
-        .set_seccomp(Some(walls::walls(walls)));
+        .set_seccomp(Some(restrictions::base_profile(restrictions)));
 
     let annotation = serde_json::to_string(settings).unwrap_or_default();
     let mut spec = Spec::default();

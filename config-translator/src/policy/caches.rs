@@ -41,7 +41,9 @@ impl CacheContext {
         let tools = Preset::ALL.iter().flat_map(|preset| preset.caches());
         let names = tools.flat_map(|tool| tool.variables).map(|(name, _)| *name);
         let names = names.chain(XDG_FOLDERS.map(|(_, name)| name));
-        self.variables = names.filter_map(|name| Some((name.to_owned(), get(name)?))).collect();
+        self.variables = names
+            .filter_map(|name| Some((name.to_owned(), get(name)?)))
+            .collect();
     }
 }
 

@@ -41,22 +41,28 @@ pub(super) fn protected(layer: &Layer, run: &Run) -> Result<Protected, Error> {
 
 impl Protected {
     fn add_names(&mut self, layer: &Layer, names: &Names) -> Result<(), Error> {
-        fits(names.tops.literals().count().saturating_mul(MIN_FILTER))?;
+        fits(
+            names
+                .protected_roots
+                .literals()
+                .count()
+                .saturating_mul(MIN_FILTER),
+        )?;
         let is_open = |path: &Path| {
             let writable = &layer.allow_write;
             writable.covering(path).is_some() || writable.beneath(path).is_some()
         };
-        let (mut frozen, mut tops) = (Vec::new(), Vec::new());
-        for (top, _) in names.tops.literals() {
-            tops.extend((is_open(top) && !top.is_file()).then_some(top));
+        let (mut frozen, mut protected_roots) = (Vec::new(), Vec::new());
+        for (top, _) in names.protected_roots.literals() {
+            protected_roots.extend((is_open(top) && !top.is_file()).then_some(top));
             // One that is absent has to be made, so it cannot be pinned.
             self.anchors.extend(top.exists().then(|| top.to_owned()));
         }
-        let everywhere = names.at_tops();
-        for start in union::of_folders(&tops, Some(&names.cwd))? {
+        let everywhere = names.at_protected_roots();
+        for start in union::of_folders(&protected_roots, Some(&names.cwd))? {
             frozen.extend(union::of_names(&start, &everywhere, "(/|$)"));
         }
-        for start in union::of_folders(&tops, None)? {
+        for start in union::of_folders(&protected_roots, None)? {
             self.pinned
                 .extend(union::of_names(&start, &ways(&everywhere), "$"));
         }
@@ -109,7 +115,7 @@ impl Protected {
             matching_exactly(root, &format!("{ANY_FOLDER}{dot_git}"))?,
             Filter::Words("vnode-type", "REGULAR-FILE"),
         ]));
-        for (top, _) in names.tops.literals() {
+        for (top, _) in names.protected_roots.literals() {
             let folder = resolve(&top.join(".git")).path;
             for folder in [top, &folder] {
                 if git::is_git_folder(folder) && !git::is_dot_git(folder) {

@@ -43,7 +43,7 @@ pub struct Credentials {
 pub struct CredentialVariable {
     /// The variable's name.
     pub name: String,
-    /// Whether the command gets nothing or a stand-in.
+    /// Whether the command gets nothing or a placeholder.
     pub mode: CredentialMode,
     /// A regular expression whose first group is the secret. The rest of the value is kept.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -63,7 +63,7 @@ pub struct CredentialVariable {
 pub struct CredentialFile {
     /// The file's path. With "deny" it may be a folder or a glob.
     pub path: String,
-    /// Whether the command gets nothing or a stand-in.
+    /// Whether the command gets nothing or a placeholder.
     pub mode: CredentialMode,
     /// A regular expression whose first group is the secret. The rest of the file is kept.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -86,7 +86,7 @@ pub struct CredentialFile {
 pub enum CredentialMode {
     /// Nothing.
     Deny,
-    /// A stand-in, which the proxy replaces in requests to the secret's hosts.
+    /// A placeholder, which the proxy replaces in requests to the secret's hosts.
     Mask,
 }
 

@@ -17,12 +17,10 @@ mod resources;
 mod schema;
 pub(crate) mod spelling;
 mod tree;
+mod update;
 mod validate;
 
 use std::collections::BTreeMap;
-
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 pub use amend::{Addition, amend};
 pub use caches::{CacheKind, ToolCache};
@@ -37,6 +35,9 @@ pub use read::{DEFAULT_FILE, Error, MAX_BYTES, read_file};
 pub use requests::Restriction;
 pub use resources::Resources;
 pub use schema::schema;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+pub use update::merge;
 
 /// What a sandboxed command may read, write and reach.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

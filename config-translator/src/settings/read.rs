@@ -16,8 +16,9 @@ use serde::de::DeserializeOwned;
 
 use super::fault::{Fault, Kind, shortened};
 use super::tree::Node;
-use super::{Credentials, Environment, Filesystem, Git, Network, Resources, Settings};
-use super::{dialects, validate};
+use super::{
+    Credentials, Environment, Filesystem, Git, Network, Resources, Settings, dialects, validate,
+};
 
 /// The file in the home folder that applies when none is named.
 pub const DEFAULT_FILE: &str = ".srt-settings.json";

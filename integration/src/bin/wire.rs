@@ -1,13 +1,13 @@
 //! A network client for tests and benchmarks, which runs inside a sandbox.
 //!
-//! A DOOR is `connect` or `socks` through the proxy, or `tcp` with no regard for it.
+//! A LISTENER is `connect` or `socks` through the proxy, or `tcp` with no regard for it.
 //!
 //! | Arguments | What it does |
 //! |---|---|
-//! | `DOOR HOST PORT` | joins the connection to stdin and stdout |
-//! | `hold N DOOR HOST PORT` | opens up to N connections to an echo server, and says how many |
+//! | `LISTENER HOST PORT` | joins the connection to stdin and stdout |
+//! | `hold N LISTENER HOST PORT` | opens up to N connections to an echo server, and says how many |
 //! | `heads N` | leaves N large requests to the proxy unfinished |
-//! | `names N SUFFIX` | asks the DNS door for N long names, and says how many it knew |
+//! | `names N SUFFIX` | asks the DNS listener for N long names, and says how many it knew |
 //! | `serve ADDRESS TEXT` | says `ready`, and sends TEXT to whoever connects |
 //!
 //! `hold` and `heads` keep their connections until stdin ends.
@@ -35,8 +35,8 @@ fn main() -> ExitCode {
 
 fn run(arguments: &[&str]) -> Result<()> {
     match *arguments {
-        ["hold", count, door, host, port] => hold(count.parse()?, || {
-            let mut stream = open(door, host, port.parse()?)?;
+        ["hold", count, listener, host, port] => hold(count.parse()?, || {
+            let mut stream = open(listener, host, port.parse()?)?;
             stream.write_all(b"\0")?;
             stream.read_exact(&mut [0])?;
             Ok(stream)
@@ -50,7 +50,7 @@ fn run(arguments: &[&str]) -> Result<()> {
         }),
         ["names", count, suffix] => names(count.parse()?, suffix),
         ["serve", address, text] => serve(address, text),
-        [door, host, port] => join(open(door, host, port.parse()?)?),
+        [listener, host, port] => join(open(listener, host, port.parse()?)?),
         _ => Err("unknown arguments".into()),
     }
 }
@@ -60,12 +60,12 @@ fn proxy() -> Result<TcpStream> {
     Ok(TcpStream::connect(url.trim_start_matches("http://"))?)
 }
 
-fn open(door: &str, host: &str, port: u16) -> Result<TcpStream> {
-    match door {
+fn open(listener: &str, host: &str, port: u16) -> Result<TcpStream> {
+    match listener {
         "connect" => tunnel(host, port),
         "socks" => socks(host, port),
         "tcp" => Ok(TcpStream::connect((host.trim_matches(['[', ']']), port))?),
-        _ => Err("unknown door".into()),
+        _ => Err("unknown listener".into()),
     }
 }
 

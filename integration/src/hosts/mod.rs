@@ -20,14 +20,13 @@ mod tls;
 pub mod web;
 
 use std::collections::{HashMap, VecDeque};
-use std::fs;
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::thread;
+use std::{fs, thread};
 
 pub use git::GIT_TOKEN;
 pub use message::Request;

@@ -212,7 +212,9 @@ fn the_policy_holds_in_pods_and_one_pushes_with_a_secret_that_it_never_holds() {
 /// Its program reads every file of the volume without a pause, and prints each secret that it finds.
 fn create_pod_with_secret_volume(cluster: &Cluster<'_>) {
     let keys = "--from-literal token=real-1 --from-literal key=real-key --from-literal open=1";
-    cluster.kubectl(&format!("create secret generic volume {keys}")).ok();
+    cluster
+        .kubectl(&format!("create secret generic volume {keys}"))
+        .ok();
     let settings = json!({
         "network": {"allowedDomains": ["allowed.test"]},
         "credentials": {"allowPlaintextInject": true, "files": [
@@ -225,25 +227,47 @@ fn create_pod_with_secret_volume(cluster: &Cluster<'_>) {
         exec sleep infinity";
     let reader = json!({"name": "reader", "command": ["sh", "-c", spin], "volumeMounts": [{"name": "secret", "mountPath": "/secret"}]});
     let volume = json!({"name": "secret", "secret": {"secretName": "volume"}});
-    cluster.create_pod("volume", json!({"io.srt.settings": settings.to_string()}), json!({"containers": [reader], "volumes": [volume]}));
+    cluster.create_pod(
+        "volume",
+        json!({"io.srt.settings": settings.to_string()}),
+        json!({"containers": [reader], "volumes": [volume]}),
+    );
 }
 
 fn refresh_secret_volume(cluster: &Cluster<'_>) {
     cluster.wait_for("volume");
-    let placeholder = cluster.exec("volume", "touch /go; cat /secret/token").ok().to_owned();
+    let placeholder = cluster
+        .exec("volume", "touch /go; cat /secret/token")
+        .ok()
+        .to_owned();
     assert!(placeholder.starts_with("srt_stand_in_"), "{placeholder}");
     let patch = json!({"stringData": {"token": "real-2", "open": "2"}});
-    cluster.kubectl(&format!("patch secret volume -p {patch}")).ok();
+    cluster
+        .kubectl(&format!("patch secret volume -p {patch}"))
+        .ok();
     let mut rounds = 0..;
     eventually("the volume is refreshed", || {
         // The kubelet looks at a Pod's volumes when the Pod changes.
-        cluster.kubectl(&format!("annotate --overwrite pod volume round={}", rounds.next().unwrap())).ok();
+        cluster
+            .kubectl(&format!(
+                "annotate --overwrite pod volume round={}",
+                rounds.next().unwrap()
+            ))
+            .ok();
         cluster.exec("volume", "cat /secret/open").stdout == "2"
     });
-    assert_eq!(cluster.exec("volume", "rm /go; cat /secret/token").ok(), placeholder);
+    assert_eq!(
+        cluster.exec("volume", "rm /go; cat /secret/token").ok(),
+        placeholder
+    );
     cluster.exec("volume", "cat /secret/key").fails();
     assert_eq!(cluster.kubectl("logs volume").ok(), "");
-    cluster.exec("volume", r#"wget -qO- --header "X-Key: $(cat /secret/token)" http://allowed.test"#).ok();
+    cluster
+        .exec(
+            "volume",
+            r#"wget -qO- --header "X-Key: $(cat /secret/token)" http://allowed.test"#,
+        )
+        .ok();
     assert!(format!("{:?}", cluster.0.internet.seen().requests).contains("real-2"));
 }
 

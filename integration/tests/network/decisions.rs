@@ -1,4 +1,4 @@
-//! Which hosts can be reached, by whichever door.
+//! Which hosts can be reached, by whichever listener.
 
 use std::io::Write;
 use std::net::IpAddr;
@@ -7,10 +7,10 @@ use integration::hosts::{MACHINE, SERVER, SERVER_V6, SILENT_V6};
 use integration::{Talk, eventually};
 use serde_json::json;
 
-use crate::rig::{BLOCKED, CURLS, DOORS, STATUS, rigged, rigged_once};
+use crate::rig::{BLOCKED, CURLS, LISTENERS, STATUS, rigged, rigged_once};
 
 #[test]
-fn every_door_gives_the_same_decisions() {
+fn every_listener_gives_the_same_decisions() {
     let cases = [
         ("a.test", true),
         ("A.TEST.", true),
@@ -71,7 +71,7 @@ fn an_empty_allow_list_allows_nothing() {
 }
 
 #[test]
-fn a_refusal_says_so_in_the_terms_of_its_door() {
+fn a_refusal_says_so_in_the_terms_of_its_listener() {
     rigged(|rig| {
         rig.network(json!({
             "allowedDomains": ["a.test:80"],
@@ -138,10 +138,10 @@ fn a_name_that_leads_to_this_machine_is_refused_unless_the_address_is_listed() {
             .accept(listener, |mut stream| stream.write_all(b"host"));
         for address in [IpAddr::from([127, 0, 0, 1]), MACHINE.into()] {
             rig.net.point("inward.test", &[address]);
-            for door in DOORS {
+            for listener in LISTENERS {
                 let knock = |allowed: &[&str]| {
                     rig.allow(allowed)
-                        .sh(&format!("wire {door} inward.test 8000"))
+                        .sh(&format!("wire {listener} inward.test 8000"))
                 };
                 assert_eq!(knock(&["*"]).exits(1).stdout, "");
                 assert_eq!(knock(&["inward.test", &address.to_string()]).ok(), "host");

@@ -1,4 +1,4 @@
-//! The proxy's door, as RFC 9110, 9112 and 1928 describe it.
+//! The proxy's listener, as RFC 9110, 9112 and 1928 describe it.
 
 use std::io::{Read, Write};
 use std::time::Duration;
@@ -271,7 +271,7 @@ fn a_response_that_breaks_off_does_not_look_whole() {
 }
 
 #[test]
-fn a_stand_in_address_reaches_the_server_as_its_name() {
+fn a_placeholder_address_reaches_the_server_as_its_name() {
     rigged(|rig| {
         let fetch = |options| {
             let address = "$(getent ahostsv4 a.test | head -n 1 | cut -d ' ' -f 1)";

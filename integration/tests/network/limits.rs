@@ -5,7 +5,6 @@ use std::io::{Read, Write};
 
 use integration::{Talk, require};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
 use serde_json::json;
 
 use crate::rig::rigged_once;
@@ -49,12 +48,13 @@ fn five_thousand_tunnels_stay_open_under_ten_thousand_rules() {
 #[test]
 fn past_the_limit_a_connection_is_refused_and_other_sandboxes_go_on() {
     rigged_once(|rig| {
-        for (door, refusal) in [
+        for (listener, refusal) in [
             ("connect", "too-many-connections"),
             ("tcp", "No buffer space"),
         ] {
-            let script =
-                format!("wire hold 200 {door} a.test 7 2>&1 | grep --line-buffered -e '{refusal}'");
+            let script = format!(
+                "wire hold 200 {listener} a.test 7 2>&1 | grep --line-buffered -e '{refusal}'"
+            );
             let mut command = rig.allow(&["a.test"]).command("prlimit");
             let srt = rig.script(&script);
             command

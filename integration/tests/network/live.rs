@@ -5,7 +5,7 @@ use std::io::{self, PipeWriter, Write};
 use integration::{Talk, eventually};
 use serde_json::{Value, json};
 
-use crate::rig::{BLOCKED, DOORS, Rig, rigged};
+use crate::rig::{BLOCKED, LISTENERS, Rig, rigged};
 
 /// Starts `script` with a control descriptor. What srt says goes to the file `log`.
 fn controlled(rig: &Rig<'_>, script: &str) -> (Talk, PipeWriter) {
@@ -56,9 +56,9 @@ fn rules_that_cannot_be_put_in_force_change_nothing() {
 #[test]
 fn a_connection_that_the_new_rules_deny_is_closed_and_others_stay() {
     rigged(|rig| {
-        for door in DOORS {
+        for listener in LISTENERS {
             let script = format!(
-                "sleep 600 | {{ wire {door} b.test 25; echo closed; }} & wire {door} a.test 7"
+                "sleep 600 | {{ wire {listener} b.test 25; echo closed; }} & wire {listener} a.test 7"
             );
             let (mut running, mut control) = controlled(rig.allow(&["*.test"]), &script);
             assert_eq!(running.hear(), "hello");

@@ -7,7 +7,7 @@ use integration::Talk;
 use integration::hosts::MACHINE;
 use serde_json::json;
 
-use crate::rig::{DOORS, Rig, rigged};
+use crate::rig::{LISTENERS, Rig, rigged};
 
 fn serve_on_host(rig: &Rig<'_>) {
     for port in [5432, 5433] {
@@ -27,10 +27,11 @@ fn only_the_listed_ports_of_the_host_are_reached() {
             (json!({"allowedDomains": ["localhost"]}), "hosthost"),
         ] {
             rig.network(network);
-            for door in DOORS {
-                let script =
-                    format!("for p in 5432 5433; do wire {door} localhost $p || printf -; done");
-                assert_eq!(rig.sh(&script).ok(), expected, "{door}");
+            for listener in LISTENERS {
+                let script = format!(
+                    "for p in 5432 5433; do wire {listener} localhost $p || printf -; done"
+                );
+                assert_eq!(rig.sh(&script).ok(), expected, "{listener}");
             }
         }
     });

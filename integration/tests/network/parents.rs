@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::rig::{BLOCKED, CURLS, rigged};
 
 #[test]
-fn every_door_goes_through_each_kind_of_parent_under_our_rules() {
+fn every_listener_goes_through_each_kind_of_parent_under_our_rules() {
     rigged(|rig| {
         for (scheme, port) in [("http", 3128), ("https", 3129), ("socks5", 1080)] {
             let url = format!("{scheme}://{PARENT_LOGIN}@parent.test:{port}");

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::rig::{CURLS, DOORS, Rig, STATUS, rigged};
+use crate::rig::{CURLS, LISTENERS, Rig, STATUS, rigged};
 
 fn opening<'a>(rig: &'a Rig<'_>, mut network: Value) -> &'a Rig<'a> {
     network["tlsTerminate"] = json!({});
@@ -177,9 +177,9 @@ fn other_protocols_are_refused_only_where_a_rule_needs_to_see() {
             rig,
             json!({"allowedDomains": ["*.test"], "denyWrite": ["a.test"]}),
         );
-        for door in DOORS {
+        for listener in LISTENERS {
             let talk = |host| {
-                rig.sh(&format!("echo SSH-2.0-x | wire {door} {host} 7"))
+                rig.sh(&format!("echo SSH-2.0-x | wire {listener} {host} 7"))
                     .stdout
             };
             assert_eq!([talk("a.test"), talk("b.test")], ["", "SSH-2.0-x\n"]);

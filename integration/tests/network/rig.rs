@@ -8,7 +8,7 @@ use integration::{Outcome, Run, Scene, User, each_user, require};
 use serde_json::{Value, json};
 
 /// The ways to reach a host that `wire` knows.
-pub const DOORS: [&str; 3] = ["connect", "socks", "tcp"];
+pub const LISTENERS: [&str; 3] = ["connect", "socks", "tcp"];
 /// The same for curl, and plain requests to the proxy as well.
 pub const CURLS: [&str; 4] = [
     "curl -sS --noproxy ''",
@@ -76,7 +76,7 @@ impl Rig<'_> {
         require(found.code == Some(0), program)
     }
 
-    /// What the proxy's door answers to these bytes, written as for printf(1).
+    /// What the proxy's listener answers to these bytes, written as for printf(1).
     pub fn ask_proxy(&self, bytes: &str) -> String {
         let script = format!("printf '{bytes}' | wire tcp 127.0.0.1 ${{HTTP_PROXY##*:}}");
         self.sh(&script).ok().to_owned()

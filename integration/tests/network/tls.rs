@@ -22,7 +22,7 @@ fn issuer(rig: &Rig<'_>, curl: &str, host: &str) -> String {
 }
 
 #[test]
-fn tls_is_opened_by_every_door_except_for_excluded_hosts() {
+fn tls_is_opened_by_every_listener_except_for_excluded_hosts() {
     rigged(|rig| {
         opening(rig, json!({"excludeDomains": ["pinned.test"]}));
         for curl in CURLS[1..].iter().chain(&["env -i curl"]) {

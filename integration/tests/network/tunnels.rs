@@ -6,7 +6,7 @@ use std::time::Duration;
 use integration::eventually;
 use serde_json::json;
 
-use crate::rig::{BLOCKED, CURLS, DOORS, rigged};
+use crate::rig::{BLOCKED, CURLS, LISTENERS, rigged};
 
 #[test]
 fn a_server_may_speak_first_and_answer_after_a_half_close() {
@@ -17,12 +17,12 @@ fn a_server_may_speak_first_and_answer_after_a_half_close() {
                 network["tlsTerminate"] = opening;
             }
             rig.network(network);
-            for door in DOORS {
+            for listener in LISTENERS {
                 let script = format!(
                     "rm -f said; {{ until [ -s said ]; do sleep 0.01; done; printf abc; }} |
-                     wire {door} a.test 25 > said; cat said"
+                     wire {listener} a.test 25 > said; cat said"
                 );
-                assert_eq!(rig.sh(&script).ok(), "hello\ngot 3", "{door}");
+                assert_eq!(rig.sh(&script).ok(), "hello\ngot 3", "{listener}");
             }
         }
     });
@@ -35,10 +35,10 @@ fn many_bytes_arrive_unchanged_both_ways_at_once() {
             .ok();
         rig.allow(&["a.test"]);
         // More at once than there are pipes, and read late so that they stall.
-        let transfer = |door| {
-            format!("wire {door} a.test 7 < sent | {{ sleep 0.2; cmp - sent && echo same; }} &")
+        let transfer = |listener| {
+            format!("wire {listener} a.test 7 < sent | {{ sleep 0.2; cmp - sent && echo same; }} &")
         };
-        let script = DOORS.map(transfer).concat().repeat(2) + "wait";
+        let script = LISTENERS.map(transfer).concat().repeat(2) + "wait";
         assert_eq!(rig.sh(&script).ok(), ["same"; 6].join("\n"));
     });
 }
@@ -88,9 +88,9 @@ fn a_reset_is_not_passed_on_as_a_clean_end() {
                 Some(Duration::ZERO),
             )?)
         });
-        for door in DOORS {
+        for listener in LISTENERS {
             rig.allow(&["a.test"])
-                .sh(&format!("wire {door} a.test 99"))
+                .sh(&format!("wire {listener} a.test 99"))
                 .fails()
                 .says("reset");
         }

@@ -24,19 +24,29 @@ impl Shell {
 
     /// What `script` prints, as one line.
     fn ask(&mut self, script: &str) -> String {
-        self.0.say(&format!("echo $({{ {script}; }} 2>/dev/null)")).hear()
+        self.0
+            .say(&format!("echo $({{ {script}; }} 2>/dev/null)"))
+            .hear()
     }
 
     /// Waits until no file of `paths` shows a secret, though the host has one in each.
     #[track_caller]
     fn loses_sight_of(&mut self, scene: &Scene, paths: &str) {
-        scene.outside(&format!("for path in {paths}; do grep -q secret $path || exit 1; done")).ok();
-        eventually(&format!("{paths} is hidden"), || !self.ask(&format!("cat {paths}")).contains("secret"));
+        scene
+            .outside(&format!(
+                "for path in {paths}; do grep -q secret $path || exit 1; done"
+            ))
+            .ok();
+        eventually(&format!("{paths} is hidden"), || {
+            !self.ask(&format!("cat {paths}")).contains("secret")
+        });
     }
 
     #[track_caller]
     fn sees(&mut self, script: &str, text: &str) {
-        eventually(&format!("{script} prints {text}"), || self.ask(script) == text);
+        eventually(&format!("{script} prints {text}"), || {
+            self.ask(script) == text
+        });
     }
 }
 
@@ -57,16 +67,29 @@ fn a_hidden_file_stays_hidden_however_the_host_saves_it() {
             return;
         }
         let files = "./.env ./a/b/key.pem ./a/named ~/.netrc ~/.config/tool/token";
-        let hidden = [".env", "**/*.pem", "a/named", "~/.netrc", "~/.config/tool/token"];
+        let hidden = [
+            ".env",
+            "**/*.pem",
+            "a/named",
+            "~/.netrc",
+            "~/.config/tool/token",
+        ];
         scene.set(json!({"filesystem": {"allowWrite": ["."], "denyRead": hidden}}));
         for save in SAVES {
-            scene.start_over(&format!("mkdir -p a/b ~/.config/tool; echo secret 1 | tee open {files}"));
+            scene.start_over(&format!(
+                "mkdir -p a/b ~/.config/tool; echo secret 1 | tee open {files}"
+            ));
             let mut shell = Shell::inside(scene);
             for file in files.split(' ') {
                 scene.outside(&format!("F={file}; {save}")).ok();
                 shell.loses_sight_of(scene, file);
             }
-            scene.outside(&format!("F=./open; rm -f ../elsewhere; echo secret > $F; {}", SAVES[0])).ok();
+            scene
+                .outside(&format!(
+                    "F=./open; rm -f ../elsewhere; echo secret > $F; {}",
+                    SAVES[0]
+                ))
+                .ok();
             shell.sees("cat open", "secret");
         }
     });
@@ -75,32 +98,64 @@ fn a_hidden_file_stays_hidden_however_the_host_saves_it() {
 #[test]
 fn what_the_host_makes_moves_or_remakes_later_is_hidden() {
     each_user(|scene| {
-        let hidden = ["~/.aws", "~/deep/down/key", "**/.env", "secrets", "~/keys/*.pem"];
+        let hidden = [
+            "~/.aws",
+            "~/deep/down/key",
+            "**/.env",
+            "secrets",
+            "~/keys/*.pem",
+        ];
         scene.set(json!({"filesystem": {"allowWrite": ["."], "denyRead": hidden}}));
         let mut shell = Shell::inside(scene);
         let files = "~/.aws/key ~/deep/down/key new/sub/.env secrets/key ~/keys/a.pem";
         let make = format!("for F in {files}; do mkdir -p $(dirname $F); echo secret > $F; done");
         for round in ["first", "second"] {
-            scene.outside(&format!("{make}; echo {round} | tee ~/deep/down/open ~/keys/open > new/sub/open")).ok();
+            scene
+                .outside(&format!(
+                    "{make}; echo {round} | tee ~/deep/down/open ~/keys/open > new/sub/open"
+                ))
+                .ok();
             shell.loses_sight_of(scene, files);
-            shell.sees("cat ~/deep/down/open ~/keys/open new/sub/open", &[round; 3].join(" "));
+            shell.sees(
+                "cat ~/deep/down/open ~/keys/open new/sub/open",
+                &[round; 3].join(" "),
+            );
             scene.outside("rm -r ~/.aws ~/deep new secrets ~/keys").ok();
         }
-        scene.outside(&format!("{make}; mkdir -p ../ready/in; echo secret > ../ready/in/.env; mv ../ready .")).ok();
+        scene
+            .outside(&format!(
+                "{make}; mkdir -p ../ready/in; echo secret > ../ready/in/.env; mv ../ready ."
+            ))
+            .ok();
         shell.loses_sight_of(scene, &format!("{files} ready/in/.env"));
-        scene.outside("mv ~/.aws ~/.aws.old; mv ~/deep ~/deep.old; mv secrets kept; echo open > ~/last").ok();
+        scene
+            .outside(
+                "mv ~/.aws ~/.aws.old; mv ~/deep ~/deep.old; mv secrets kept; echo open > ~/last",
+            )
+            .ok();
         shell.sees("cat ~/last", "open");
-        assert_eq!(shell.ask("cat ~/.aws.old/key ~/deep.old/down/key kept/key"), "");
+        assert_eq!(
+            shell.ask("cat ~/.aws.old/key ~/deep.old/down/key kept/key"),
+            ""
+        );
     });
 }
 
 #[test]
 fn an_editors_copies_of_a_hidden_file_are_hidden_too() {
     each_user(|scene| {
-        scene.set(json!({"filesystem": {"allowWrite": ["."], "denyRead": ["key", "**/.env", "~/token"]}}));
+        scene.set(
+            json!({"filesystem": {"allowWrite": ["."], "denyRead": ["key", "**/.env", "~/token"]}}),
+        );
         let copies = "key~ .key.swp a/.env.swp a/#.env# ~/token.lock ~/token.tmp.1";
         let make = format!("mkdir -p a; echo secret | tee {copies} key.pub");
-        scene.refuses(&make, &copies.split(' ').map(|copy| format!("cat {copy}\n")).collect::<String>());
+        scene.refuses(
+            &make,
+            &copies
+                .split(' ')
+                .map(|copy| format!("cat {copy}\n"))
+                .collect::<String>(),
+        );
         scene.start_over("");
         let mut shell = Shell::inside(scene);
         scene.outside(&make).ok();
@@ -137,15 +192,23 @@ fn outside_the_write_roots_a_reader_that_spins_never_sees_a_secret() {
             sed -i s/x/y/ ~/key ~/token; rm -r ~/.aws ~/.config; mkdir -p ~/.aws ~/.config/tool
             echo secret | tee ~/.aws/key ~/.config/tool/token >/dev/null
         done; touch stop";
-        let mask = json!({"files": [{"path": "~/token", "mode": "mask", "injectHosts": ["a.test"]}]});
+        let mask =
+            json!({"files": [{"path": "~/token", "mode": "mask", "injectHosts": ["a.test"]}]});
         let network = json!({"allowedDomains": ["a.test"], "tlsTerminate": {}});
         let strict = json!({
             "filesystem": {"allowWrite": ["."], "denyRead": ["~/key", "~/.aws", "~/.config/tool/token"]},
             "credentials": mask, "network": network,
         });
         for (settings, seen) in [(strict, "public"), (json!({}), "public secret")] {
-            scene.set(settings).start_over("mkdir ~/.aws ~/.config; echo secret | tee ~/key ~/token; echo public > ~/open");
-            let mut reader = Talk::start(scene.srt().args(["--quiet", "python3", "-c", SPIN]).arg(&scene.home));
+            scene.set(settings).start_over(
+                "mkdir ~/.aws ~/.config; echo secret | tee ~/key ~/token; echo public > ~/open",
+            );
+            let mut reader = Talk::start(
+                scene
+                    .srt()
+                    .args(["--quiet", "python3", "-c", SPIN])
+                    .arg(&scene.home),
+            );
             assert_eq!(reader.hear(), "ready");
             scene.outside(churn).ok();
             assert_eq!(reader.hear(), seen);
@@ -169,7 +232,10 @@ fn what_lies_beside_a_hidden_file_follows_the_host() {
             scene.outside(change).ok();
             shell.sees(look, scene.outside(&format!("echo $({look})")).ok());
         }
-        assert_eq!(shell.ask("touch ~/x ~/folder/x ~/new/x || echo refused"), "refused");
+        assert_eq!(
+            shell.ask("touch ~/x ~/folder/x ~/new/x || echo refused"),
+            "refused"
+        );
         scene.outside("rm -r ~/out; mkdir ~/out").ok();
         shell.sees("echo made > ~/out/x && cat ~/out/x", "made");
     });
@@ -178,7 +244,9 @@ fn what_lies_beside_a_hidden_file_follows_the_host() {
 #[test]
 fn a_write_root_that_the_host_remakes_stays_writable() {
     each_user(|scene| {
-        scene.set(json!({"filesystem": {"allowWrite": ["build"]}})).mkdir("build");
+        scene
+            .set(json!({"filesystem": {"allowWrite": ["build"]}}))
+            .mkdir("build");
         let mut shell = Shell::inside(scene);
         scene.outside("rm -r build; mkdir build").ok();
         shell.sees("echo made > build/x; touch y; ls y; cat build/x", "made");
@@ -192,11 +260,15 @@ fn files_are_hidden_when_the_user_has_no_inotify_left() {
         for (limit, left) in [("instances", 0), ("watches", 2)] {
             scene.start_over("mkdir -p a/b");
             // The limit is one of a user namespace of the test's own.
-            let script = format!("echo {left} > /proc/sys/user/max_inotify_{limit} && exec srt -q -s ../settings.json sh");
+            let script = format!(
+                "echo {left} > /proc/sys/user/max_inotify_{limit} && exec srt -q -s ../settings.json sh"
+            );
             let mut limited = scene.command("unshare");
             limited.args(["--map-root-user", "sh", "-c", &script]);
             let mut shell = Shell::start(limited);
-            scene.outside("echo secret | tee a/b/.env ~/key ~/open").ok();
+            scene
+                .outside("echo secret | tee a/b/.env ~/key ~/open")
+                .ok();
             shell.loses_sight_of(scene, "a/b/.env ~/key");
             shell.sees("cat ~/open", "secret");
         }
@@ -208,13 +280,21 @@ fn a_watcher_that_falls_behind_catches_up_and_one_that_dies_ends_the_sandbox() {
     each_user(|scene| {
         scene.set(json!({"filesystem": {"allowWrite": ["."], "denyRead": ["**/.env", "~/key"]}}));
         let mut shell = Shell::inside(scene);
-        let is_watcher = |pid: &_| std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sandbox-watcher\n");
+        let is_watcher = |pid: &_| {
+            std::fs::read_to_string(format!("/proc/{pid}/comm"))
+                .is_ok_and(|name| name == "sandbox-watcher\n")
+        };
         scene.outside("echo open > ~/first").ok();
         shell.sees("cat ~/first", "open");
-        let watcher = descendants(shell.0.pid()).into_iter().find(is_watcher).unwrap();
+        let watcher = descendants(shell.0.pid())
+            .into_iter()
+            .find(is_watcher)
+            .unwrap();
         kill_process(watcher, Signal::STOP).unwrap();
         let flood = "seq $(($(cat /proc/sys/fs/inotify/max_queued_events) + 99)) | xargs touch";
-        scene.outside(&format!("{flood}; mkdir a; echo secret | tee a/.env ~/key")).ok();
+        scene
+            .outside(&format!("{flood}; mkdir a; echo secret | tee a/.env ~/key"))
+            .ok();
         assert_eq!(shell.ask("cat ~/key"), "");
         kill_process(watcher, Signal::CONT).unwrap();
         shell.loses_sight_of(scene, "a/.env ~/key");
@@ -228,9 +308,15 @@ fn a_bundle_follows_the_host_too() {
     each_user(|scene| {
         scene.set(json!({"filesystem": {"allowWrite": ["."], "denyRead": [".env", "~/key"]}}));
         scene.start_over("echo secret 1 | tee .env ~/key ~/open");
-        scene.runtime().args(["bundle", "-s", "../settings.json", "-o", "../box", "sh"]).run().ok();
+        scene
+            .runtime()
+            .args(["bundle", "-s", "../settings.json", "-o", "../box", "sh"])
+            .run()
+            .ok();
         let mut run = scene.runtime();
-        run.arg("--root").arg(scene.base.join("state")).args(["run", "../box"]);
+        run.arg("--root")
+            .arg(scene.base.join("state"))
+            .args(["run", "../box"]);
         let mut shell = Shell::start(run);
         scene.outside("sed -i s/1/2/ .env ~/key ~/open").ok();
         shell.sees("cat ~/open", "secret 2");
@@ -256,8 +342,15 @@ fn the_running_binary_cannot_be_replaced() {
     each_user(|scene| {
         for program in ["bin/srt", "link"] {
             scene.start_over("mkdir bin; cp $(command -v srt) $(command -v srt-runtime) bin; ln -s bin/srt link; touch x bin/other");
-            let inside = |script: &str| scene.outside(&format!("./{program} -s ../settings.json -c '{script}'"));
-            for act in [&format!("mv x {program}"), "mv x bin/srt", "mv x bin/srt-runtime", "mv bin old"] {
+            let inside = |script: &str| {
+                scene.outside(&format!("./{program} -s ../settings.json -c '{script}'"))
+            };
+            for act in [
+                &format!("mv x {program}"),
+                "mv x bin/srt",
+                "mv x bin/srt-runtime",
+                "mv bin old",
+            ] {
                 inside(act).fails();
             }
             inside("mv x bin/other").ok();

@@ -1,4 +1,4 @@
-//! The `srt` command: its walls, its manners, and the hosts that it runs on.
+//! The `srt` command: its restrictions, its manners, and the hosts that it runs on.
 #![cfg(target_os = "linux")]
 
 mod busy_host;
@@ -8,6 +8,6 @@ mod files;
 mod hosts;
 mod manual;
 mod nested;
+mod restrictions;
 mod terminal;
-mod walls;
 mod weaker;

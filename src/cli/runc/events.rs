@@ -4,8 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-
-use crate::lifecycle::{Container, Journal};
+use srt_oci::{Container, Journal};
 
 /// How often the counts and the log are looked at.
 const GLANCE: Duration = Duration::from_millis(100);

@@ -3,15 +3,15 @@
 use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::{Capability, Process};
 use serde_json::{Value, json};
+use srt_oci::{Root, Tenant, process};
+use srt_protocol::json::read_json;
 
 use super::flags::Exec;
-use crate::json::read_json;
-use crate::lifecycle::{Root, Tenant, process};
 
 impl Exec {
     pub(super) fn run(&self, root: &Root) -> Result<u8> {
         let tenant = Tenant {
-            wishes: super::wishes(&self.attachment, self.detach),
+            attach: super::attach(&self.attachment, self.detach),
             cgroups: &self.cgroup,
             ignore_paused: self.ignore_paused,
         };

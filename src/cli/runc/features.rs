@@ -1,8 +1,7 @@
 //! `features`: which parts of the runtime specification are supported.
 
 use serde_json::{Value, json};
-
-use crate::lifecycle::OCI_VERSION;
+use srt_oci::OCI_VERSION;
 
 const MOUNT_OPTIONS: &str = "\
     async atime bind defaults dev diratime dirsync exec iversion lazytime loud noatime nodev \

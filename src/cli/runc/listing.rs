@@ -3,10 +3,10 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use srt_oci::{Container, Root};
 
 use super::flags::Format;
 use super::print;
-use crate::lifecycle::{Container, Root};
 
 pub fn containers(root: &Root, format: Format, quiet: bool) -> Result<()> {
     let containers = root.list()?;

@@ -11,14 +11,12 @@ mod spec;
 mod update;
 
 use std::io::Write;
-
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use flags::{Attachment, Create, Rootless};
 pub use flags::{Globals, Verb};
-
-use crate::lifecycle::{self, Creation, Node, Root, Wishes};
+use srt_oci::{AttachOptions, Creation, Node, Root};
 
 /// Carries out one verb, and reports any failure itself.
 pub fn run(globals: Globals, verb: Verb) -> ExitCode {
@@ -99,10 +97,10 @@ fn creation<'a>(
         id,
         bundle: create.bundle.as_deref().unwrap_or(".".as_ref()),
         node,
-        wishes: wishes(&create.attachment, detach),
+        attach: attach(&create.attachment, detach),
         systemd_cgroup: globals.systemd_cgroup,
         rootless: match globals.rootless {
-            Rootless::Auto => lifecycle::is_rootless(),
+            Rootless::Auto => srt_sys::procfs::is_rootless(),
             choice => choice == Rootless::True,
         },
         no_pivot: create.no_pivot,
@@ -110,8 +108,8 @@ fn creation<'a>(
     }
 }
 
-fn wishes(flags: &Attachment, detach: bool) -> Wishes<'_> {
-    Wishes {
+fn attach(flags: &Attachment, detach: bool) -> AttachOptions<'_> {
+    AttachOptions {
         console_socket: flags.console_socket.as_deref(),
         pid_file: flags.pid_file.as_deref(),
         preserve_fds: flags.preserve_fds,

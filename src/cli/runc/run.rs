@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use srt_oci::{Node, Root};
+use srt_sandbox::launch::status::FAILURE;
 
 use super::flags::{Globals, Run};
-use crate::launch::status::FAILURE;
-use crate::lifecycle::{Node, Root};
 
 impl Run {
     pub(super) fn names_bundle(&self) -> bool {

@@ -7,8 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use rustix::process::{getegid, geteuid};
 use serde_json::{Value, json};
-
-use crate::lifecycle::{OCI_VERSION, is_unified};
+use srt_oci::OCI_VERSION;
+use srt_sandbox::cgroup::is_unified;
 
 pub fn write(bundle: &Path, rootless: bool) -> Result<()> {
     let path = bundle.join("config.json");

@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use config_translator::settings::Settings;
 use serde_json::{Value, json};
-
-use crate::json::read_json;
-use crate::lifecycle::Root;
+use srt_oci::Root;
+use srt_protocol::json::read_json;
 
 #[derive(Debug, clap::Args)]
 #[command(allow_negative_numbers = true)]

@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use config_translator::policy::files::resolve;
 use serde_json::json;
-
-use crate::events::printable;
-use crate::workspace::Project;
+use srt_protocol::events::printable;
+use srt_workspace::Project;
 
 #[derive(Debug, clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]

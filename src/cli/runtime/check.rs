@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use config_translator::policy::files::{PathSet, has_wildcard, key};
 use config_translator::settings::{Filesystem, PathEntry, Settings};
+use srt_protocol::events::printable;
 
 use super::source::{Loaded, Source};
-use crate::events::printable;
 
 /// Prints settings that mean the same from any folder: presets expanded, other spellings folded,
 /// and paths resolved.

@@ -12,10 +12,10 @@ use config_translator::policy::git::PathCache;
 use config_translator::policy::network::HostName;
 use config_translator::policy::{Context, Policy};
 use config_translator::settings::{Addition, PathEntry, Settings, amend, read_file};
+use srt_protocol::events::{Event, Operation, printable, read_log};
 
 use super::question::Question;
 use super::source::Source;
-use crate::events::{Event, Operation, printable, read_log};
 
 const MAX_TARGETS: usize = 10_000;
 /// This many refused files in one folder are names that change from run to run, more likely than

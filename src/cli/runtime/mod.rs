@@ -15,12 +15,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{ArgAction, Parser, Subcommand};
 use config_translator::seatbelt::{self, FOLDER_PREFIX, Run};
+use source::Source;
+#[cfg(not(target_os = "linux"))]
+use srt_sandbox::macos::verbs as runc;
 
 #[cfg(target_os = "linux")]
 use super::runc;
-#[cfg(not(target_os = "linux"))]
-use crate::macos::verbs as runc;
-use source::Source;
 
 /// Engines read this, so it has the shape of runc's.
 const VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"), "\nspec: 1.2.1");
@@ -113,7 +113,7 @@ fn print_profile(source: &Source) -> Result<()> {
     };
     let mut context = run.place(source.context()?);
     context.caches.by_variables = true;
-    crate::workspace::Provision::without_guard(&mut context);
+    srt_workspace::Provision::without_guard(&mut context);
     let loaded = source.load_in(context)?;
     for file in &loaded.settings.credentials.files {
         let masked = file.mode == config_translator::settings::CredentialMode::Mask;

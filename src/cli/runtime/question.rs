@@ -10,10 +10,10 @@ use config_translator::policy::files::resolve;
 use config_translator::policy::git::PathCache;
 use config_translator::policy::network::HostName;
 use config_translator::policy::{Policy, Verdict};
+use srt_protocol::events::{AuditRecord, Event, Operation, printable};
+use srt_workspace::sources::runtime_config_paths;
 
 use super::source::Source;
-use crate::events::{Act, Event, Operation, printable};
-use crate::oversight::sources::steering_paths;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Question {
@@ -80,7 +80,7 @@ enum Kind {
 impl Explain {
     pub fn run(self) -> Result<ExitCode> {
         let mut context = self.source.context()?;
-        context.sources.extend(steering_paths());
+        context.sources.extend(runtime_config_paths());
         let loaded = self.source.load_in(context)?;
         let path = || {
             let anchored = self
@@ -107,7 +107,11 @@ impl Explain {
             Question::Write(_) => files.as_started(|files| files.may_open_to_write(&written)),
             _ => question.ask(&loaded.policy, &mut PathCache::default()),
         };
-        let event = Event::new(Act::new(question.operation(), question.target(), &verdict));
+        let event = Event::new(AuditRecord::new(
+            question.operation(),
+            question.target(),
+            &verdict,
+        ));
         let rule = match (&event.rule.entry, &event.fix) {
             (None, Some(fix)) if fix.key == event.rule.key => {
                 format!("no entry of {} matches", fix.key)

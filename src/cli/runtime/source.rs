@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use config_translator::policy::{Context, Policy};
 use config_translator::settings::Settings;
-
-use crate::oversight::sources::{self, find_settings, settings_path};
+use srt_workspace::sources;
+use srt_workspace::sources::{find_settings, settings_path};
 
 #[derive(Debug, clap::Args)]
 pub struct Source {

@@ -10,10 +10,10 @@ use rustix::io::{Errno, Result};
 
 use super::Change;
 use super::copy::{Content, MAX_ATTRIBUTE};
-use crate::guard::calls::{Attribute, Subject};
-use crate::guard::lookup::{Object, kind};
-use crate::guard::procfs::path_to;
-use crate::guard::request::{DONE, Reply, Request};
+use crate::calls::{Attribute, Subject};
+use crate::lookup::{Object, kind};
+use crate::procfs::path_to;
+use crate::request::{DONE, Reply, Request};
 
 /// Whether the call could leave `file` other than it is. Installers set the mode that a file has.
 fn alters(file: &Object, attribute: Attribute, name: &[u8], value: &[u8]) -> bool {
@@ -40,11 +40,7 @@ fn alters(file: &Object, attribute: Attribute, name: &[u8], value: &[u8]) -> boo
 }
 
 impl Request<'_> {
-    pub(in crate::guard) fn change(
-        &mut self,
-        subject: Subject,
-        attribute: Attribute,
-    ) -> Result<Reply> {
+    pub(crate) fn change(&mut self, subject: Subject, attribute: Attribute) -> Result<Reply> {
         let (mut object, opened) = self.subject(subject)?;
         let found = kind(&object.status);
         let change = match attribute {

@@ -12,8 +12,8 @@ use rustix::fs::{
 use rustix::io::{Errno, Result};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::guard::lookup::{Entry, Object, same_file};
-use crate::guard::procfs::{HANDLE, path_to};
+use crate::lookup::{Entry, Object, same_file};
+use crate::procfs::{HANDLE, path_to};
 
 /// `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`.
 pub(super) const MAX_ATTRIBUTE: usize = 65536;

@@ -5,9 +5,9 @@ use rustix::io::{Errno, Result};
 
 use super::Change;
 use super::git::is_symlink_probe;
-use crate::guard::calls::At;
-use crate::guard::lookup::Entry;
-use crate::guard::request::{DONE, Reply, Request};
+use crate::calls::At;
+use crate::lookup::Entry;
+use crate::request::{DONE, Reply, Request};
 
 impl Request<'_> {
     /// With the status of what bears the name.
@@ -27,7 +27,7 @@ impl Request<'_> {
         }
     }
 
-    pub(in crate::guard) fn make(
+    pub(crate) fn make(
         &mut self,
         entry: &Entry,
         kind: FileType,
@@ -41,14 +41,14 @@ impl Request<'_> {
         Ok(DONE)
     }
 
-    pub(in crate::guard) fn make_folder(&mut self, at: At, mode: u32) -> Result<Reply> {
+    pub(crate) fn make_folder(&mut self, at: At, mode: u32) -> Result<Reply> {
         let entry = self.vacancy_at(at)?;
         self.make(&entry, FileType::Directory, || {
             mkdirat(&entry.folder, &entry.name, Mode::from_raw_mode(mode))
         })
     }
 
-    pub(in crate::guard) fn make_node(&mut self, at: At, mode: u32, device: u32) -> Result<Reply> {
+    pub(crate) fn make_node(&mut self, at: At, mode: u32, device: u32) -> Result<Reply> {
         let kind = match FileType::from_raw_mode(mode) {
             _ if mode & libc::S_IFMT == 0 => FileType::RegularFile,
             FileType::Directory => return Err(Errno::PERM),
@@ -67,7 +67,7 @@ impl Request<'_> {
         })
     }
 
-    pub(in crate::guard) fn symlink(&mut self, target: u64, at: At) -> Result<Reply> {
+    pub(crate) fn symlink(&mut self, target: u64, at: At) -> Result<Reply> {
         let target = Some(self.caller.read_path(target)?)
             .filter(|target| !target.is_empty())
             .ok_or(Errno::NOENT)?;
@@ -81,7 +81,7 @@ impl Request<'_> {
         act().map(|()| DONE)
     }
 
-    pub(in crate::guard) fn remove(&mut self, at: At, flags: u32) -> Result<Reply> {
+    pub(crate) fn remove(&mut self, at: At, flags: u32) -> Result<Reply> {
         let flags = Some(AtFlags::from_bits_retain(flags))
             .filter(|flags| AtFlags::REMOVEDIR.contains(*flags));
         let (flags, (entry, status)) = (flags.ok_or(Errno::INVAL)?, self.entry_at(at)?);

@@ -12,9 +12,9 @@ use rustix::io::{Errno, Result};
 use super::copy::{Content, replace_with_copy};
 use super::siblings::Siblings;
 use super::{FileId, file_id};
-use crate::guard::lookup::{Entry, Object, kind, same_file};
-use crate::guard::procfs::path_to;
-use crate::guard::request::Request;
+use crate::lookup::{Entry, Object, kind, same_file};
+use crate::procfs::path_to;
+use crate::request::Request;
 
 /// The rule that refuses a change when no faithful copy can be made.
 const HARD_LINK: Rule = Rule::bare("hard link that cannot be replaced by a copy");

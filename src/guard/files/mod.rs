@@ -2,10 +2,10 @@
 
 mod attributes;
 mod copy;
-mod drafts;
 mod entries;
 mod git;
 mod links;
+mod mediated;
 mod moves;
 mod open;
 mod reads;
@@ -21,16 +21,16 @@ use std::path::{Path, PathBuf};
 use config_translator::policy::files::{Change, UNLISTED, protected_name};
 use config_translator::policy::git::is_dot_git;
 use config_translator::policy::{Rule, Verdict};
-pub use drafts::DRAFT_SLOTS;
 use git::Judged;
+pub use mediated::MEDIATED_FDS;
 pub use open::Opening;
 use rustix::fs::{Access, AtFlags, CWD, StatxFlags, accessat, statx};
 use rustix::io::{Errno, Result};
+use srt_protocol::events::Operation;
 
 use super::domain::{Domain, Watch};
 use super::lookup::Entry;
 use super::request::Request;
-use crate::events::Operation;
 
 /// Past this many, a new protected file counts as an old one.
 const MAX_MADE: usize = 50_000;
@@ -43,7 +43,7 @@ pub struct Memory {
     /// The protected files and git folders that the workload made, each with the newest domain of
     /// that moment. All others count as older than the sandbox, even if the host made them since.
     made: HashMap<FileId, u64>,
-    drafts: Vec<drafts::Draft>,
+    mediated_writes: Vec<mediated::MediatedWrite>,
     watcher: RefCell<watcher::Watcher>,
     /// The root without the mounts that hide paths, and a path that leads to it.
     unmasked: Option<(OwnedFd, PathBuf)>,

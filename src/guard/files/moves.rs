@@ -15,16 +15,16 @@ use rustix::io::{Errno, Result};
 
 use super::Change;
 use super::git::Judged;
-use crate::guard::calls::At;
-use crate::guard::lookup::{Entry, LISTING, kind, kinds, peek, same_file};
-use crate::guard::procfs::{HANDLE, path_to};
-use crate::guard::request::{DONE, Reply, Request};
+use crate::calls::At;
+use crate::lookup::{Entry, LISTING, kind, kinds, peek, same_file};
+use crate::procfs::{HANDLE, path_to};
+use crate::request::{DONE, Reply, Request};
 
 /// How deep a renamed folder is searched for what a rule names.
 const MAX_DEPTH: usize = 256;
 
 impl Request<'_> {
-    pub(in crate::guard) fn link(&mut self, from: At, to: At, flags: u32) -> Result<Reply> {
+    pub(crate) fn link(&mut self, from: At, to: At, flags: u32) -> Result<Reply> {
         let flags = AtFlags::from_bits_retain(flags);
         if !(AtFlags::SYMLINK_FOLLOW | AtFlags::EMPTY_PATH).contains(flags) {
             return Err(Errno::INVAL);
@@ -73,7 +73,7 @@ impl Request<'_> {
         Ok(DONE)
     }
 
-    pub(in crate::guard) fn rename(&mut self, from: At, to: At, flags: u32) -> Result<Reply> {
+    pub(crate) fn rename(&mut self, from: At, to: At, flags: u32) -> Result<Reply> {
         let flags = RenameFlags::from_bits_retain(flags);
         let exchanges = flags.contains(RenameFlags::EXCHANGE);
         if (exchanges && flags != RenameFlags::EXCHANGE) || flags.bits() > 7 {

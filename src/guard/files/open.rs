@@ -8,21 +8,21 @@ use rustix::fs::{
     fstatfs, openat, openat2,
 };
 use rustix::io::{Errno, Result};
+use srt_sys::seccomp::AddFdOptions;
 
 use super::Change;
 use super::copy::Content;
-use crate::guard::calls::At;
-use crate::guard::lookup::{End, Entry, FOLDER, Object, kind, split};
-use crate::guard::parked::Wait;
-use crate::guard::procfs::{HANDLE, path_to};
-use crate::guard::request::{Reply, Request};
-use crate::sys::seccomp::Gift;
+use crate::calls::At;
+use crate::lookup::{End, Entry, FOLDER, Object, kind, split};
+use crate::parked::Wait;
+use crate::procfs::{HANDLE, path_to};
+use crate::request::{Reply, Request};
 
 /// What the guard adds to each open of its own.
 const OURS: OFlags = OFlags::CLOEXEC.union(OFlags::NOCTTY);
 
 fn file(file: OwnedFd, flags: OFlags) -> Reply {
-    Reply::File(file, Gift::new(flags.contains(OFlags::CLOEXEC)))
+    Reply::File(file, AddFdOptions::new(flags.contains(OFlags::CLOEXEC)))
 }
 
 /// Before its ABI 3, Landlock refuses to truncate only what is also opened for writing.
@@ -65,7 +65,7 @@ impl Opening {
 }
 
 impl Request<'_> {
-    pub(in crate::guard) fn open_how(&mut self, at: At, how: u64, size: u64) -> Result<Reply> {
+    pub(crate) fn open_how(&mut self, at: At, how: u64, size: u64) -> Result<Reply> {
         let field = |bytes: &[u8; 8]| u32::try_from(u64::from_ne_bytes(*bytes)).ok();
         let size = usize::try_from(size)
             .ok()
@@ -90,13 +90,7 @@ impl Request<'_> {
         }
     }
 
-    pub(in crate::guard) fn open(
-        &mut self,
-        at: At,
-        flags: u32,
-        mode: u32,
-        resolve: u32,
-    ) -> Result<Reply> {
+    pub(crate) fn open(&mut self, at: At, flags: u32, mode: u32, resolve: u32) -> Result<Reply> {
         let (flags, mode) = (OFlags::from_bits_retain(flags), Mode::from_raw_mode(mode));
         let writes = flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC);
         if flags.contains(OFlags::PATH) {
@@ -179,7 +173,7 @@ impl Request<'_> {
             Change::Make(FileType::RegularFile)
         };
         if let Some(judged) = self.permit_entry(&entry, change)? {
-            return self.open_draft(&entry, judged, found.is_none().then_some(mode), flags);
+            return self.open_mediated(&entry, judged, found.is_none().then_some(mode), flags);
         }
         if is_private && let Ok(reply) = self.leave_to_landlock(flags) {
             return Ok(reply);

@@ -8,12 +8,12 @@ use std::path::PathBuf;
 use config_translator::policy::files::{is_kernels, resolve};
 use rustix::fs::{AtFlags, FileType, OFlags};
 use rustix::io::Errno;
+use srt_protocol::events::Operation;
 
 use super::Opening;
-use crate::events::Operation;
-use crate::guard::calls::At;
-use crate::guard::lookup::kind;
-use crate::guard::request::{Reply, Request};
+use crate::calls::At;
+use crate::lookup::kind;
+use crate::request::{Reply, Request};
 
 impl Request<'_> {
     pub(super) fn open_for_reading(&mut self, at: At, flags: OFlags, resolve: u32) -> Reply {
@@ -67,13 +67,7 @@ impl Request<'_> {
         errno
     }
 
-    pub(in crate::guard) fn report_hidden(
-        &self,
-        operation: Operation,
-        fd: i32,
-        text: &[u8],
-        errno: Errno,
-    ) {
+    pub(crate) fn report_hidden(&self, operation: Operation, fd: i32, text: &[u8], errno: Errno) {
         let files = &self.domain.policy.files;
         if matches!(errno, Errno::ACCESS | Errno::NOENT)
             && files.hides()
@@ -98,7 +92,7 @@ impl Request<'_> {
         Some(resolve(&start.join(OsStr::from_bytes(text))).path)
     }
 
-    pub(in crate::guard) fn note_exec(&mut self, at: At) -> Reply {
+    pub(crate) fn note_exec(&mut self, at: At) -> Reply {
         let text = self.caller.read_path(at.path);
         let program = text.and_then(|text| self.object(at.fd, &text, AtFlags::EMPTY_PATH));
         if let Some(path) = program.ok().and_then(|program| program.path) {

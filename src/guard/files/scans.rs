@@ -7,9 +7,9 @@ use config_translator::policy::git::{Host, PathCache};
 use rustix::io::Result;
 
 use super::watcher::Notice;
-use crate::guard::domain::Domain;
-use crate::guard::procfs::path_to;
-use crate::guard::request::Request;
+use crate::domain::Domain;
+use crate::procfs::path_to;
+use crate::request::Request;
 
 /// Past this weight in all sandboxes together, the one with most has to scan again.
 const MAX_CACHED: usize = 3 << 20;
@@ -37,7 +37,7 @@ impl Request<'_> {
     }
 
     /// Scans whatever bears on `path` and is out of date.
-    pub(in crate::guard) fn scan_around(&mut self, path: &Path) -> Result<()> {
+    pub(crate) fn scan_around(&mut self, path: &Path) -> Result<()> {
         self.take_notices();
         let domain = self.domain.clone();
         if domain.git_paths.borrow().is_current(path) {
@@ -53,7 +53,7 @@ impl Request<'_> {
         let spare = || rustix::io::fcntl_dupfd_cloexec(self.listener, 0);
         drop((spare()?, spare()?));
         // What is found holds for every caller, so it must not depend on what this one can read.
-        let worn = self.state.identities.worn();
+        let assumed = self.state.identities.assumed();
         self.state.identities.restore();
         let watcher = &self.state.files.watcher;
         self.ask_for(&domain, |host| {
@@ -63,7 +63,7 @@ impl Request<'_> {
             };
             domain.git_paths.borrow_mut().refresh(&host, path);
         });
-        worn.map_or(Ok(()), |worn| self.state.identities.wear(&worn))
+        assumed.map_or(Ok(()), |assumed| self.state.identities.assume(&assumed))
     }
 
     fn take_notices(&self) {
@@ -84,7 +84,7 @@ impl Request<'_> {
     }
 }
 
-impl crate::guard::Guard {
+impl crate::Guard {
     /// Lets the scanner read git's configuration where a mount hides it. `root` is the root
     /// folder without those mounts.
     pub fn scan_through(&mut self, root: std::os::fd::OwnedFd) {

@@ -12,8 +12,8 @@ use rustix::fs::{fstat, lstat};
 
 use super::Change;
 use super::links::name_count;
-use crate::guard::lookup::{Object, same_file};
-use crate::guard::request::Request;
+use crate::lookup::{Object, same_file};
+use crate::request::Request;
 
 /// How many names one search reads, nearest to the top first.
 const MAX_LISTED: usize = 500_000;
@@ -119,10 +119,13 @@ impl Request<'_> {
     /// No refusal is reported, since the caller did not ask for this name.
     fn may_write_quietly(&mut self, path: &Path) -> bool {
         let files = &self.domain.policy.files;
-        files.may_write(path).allowed
-            && files.denial_ignoring_case(path).is_none()
-            && self.survey_around(path).is_ok()
-            && self.surveyed_rule(path, Change::Write, false).is_none()
-            && matches!(self.git_rule(path, Change::Write), Ok(None))
+        files
+            .may_change(path, &|bearer| self.is_old(bearer))
+            .allowed
+            && self.scan_around(path).is_ok()
+            && matches!(
+                self.ask(|host, cache| host.judge_on_disk(cache, path, Change::Write)),
+                Ok(None)
+            )
     }
 }

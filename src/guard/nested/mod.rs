@@ -15,13 +15,13 @@ use config_translator::settings::MAX_BYTES;
 pub use registration::{Registration, is_guarded, refuse_datagrams};
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, Rlimit, Signal, kill_process, prlimit};
+use srt_sys::channel::Channel;
+use srt_sys::seccomp::AddFdOptions;
 
 use super::caller::Caller;
 use super::domain::{Domain, Setup, weight_of};
 use super::procfs::Procfs;
 use super::request::{Reply, Request};
-use crate::channel::Channel;
-use crate::sys::{self, seccomp::Gift};
 
 /// A `prctl` option that no kernel has: "SRT1".
 pub const REGISTER: u32 = 0x5352_5431;
@@ -76,7 +76,7 @@ impl Nest {
 }
 
 fn mark_of(caller: Caller, procfs: &Procfs) -> Result<u64> {
-    sys::process::hard_limit(caller.thread, MARK).or_else(|_| {
+    srt_sys::process::hard_limit(caller.thread, MARK).or_else(|_| {
         // That works only on a process of the same user.
         let limits = procfs.read(&format!("{}/limits", caller.number))?;
         let line = limits
@@ -111,7 +111,10 @@ impl Request<'_> {
         answering
             .send(&answer, &[their_proxy.as_fd()])
             .map_err(|_| Errno::MSGSIZE)?;
-        Ok(Reply::File(OwnedFd::from(their_events), Gift::new(false)))
+        Ok(Reply::File(
+            OwnedFd::from(their_events),
+            AddFdOptions::new(false),
+        ))
     }
 
     fn admit(&mut self, bytes: &[u8], proxy: Channel, events: Channel) -> anyhow::Result<()> {

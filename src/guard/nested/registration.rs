@@ -11,13 +11,12 @@ use rustix::io::Errno;
 use rustix::net::sockopt::socket_type;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use serde::{Deserialize, Serialize};
+use srt_sys::channel::Channel;
+use srt_sys::filter::{Filter, fail_with};
 
 use super::REGISTER;
-use crate::channel::Channel;
-use crate::guard::domain::Watch;
-use crate::guard::filter::DATAGRAMS;
-use crate::launch::seccomp::{Filter, fail_with};
-use crate::sys;
+use crate::domain::Watch;
+use crate::filter::DATAGRAMS;
 
 /// What a nested sandbox tells the guard. The two may be of different releases.
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,7 +36,7 @@ pub struct Registration {
 
 /// Whether this process has a guard.
 pub fn is_guarded() -> bool {
-    sys::seccomp::call_listener(REGISTER, &[]).is_ok()
+    srt_sys::seccomp::call_listener(REGISTER, &[]).is_ok()
 }
 
 /// The filter of the sandbox around this one lets datagram sockets be if that may reach every socket.
@@ -109,8 +108,8 @@ impl Registration {
     pub fn submit(&self) -> anyhow::Result<(Channel, Channel)> {
         let doing = "registering with the sandbox around this one";
         let number =
-            sys::seccomp::call_listener(REGISTER, &serde_json::to_vec(self)?).context(doing)?;
-        let events = Channel::from(sys::descriptor::adopt(number.try_into()?)?);
+            srt_sys::seccomp::call_listener(REGISTER, &serde_json::to_vec(self)?).context(doing)?;
+        let events = Channel::from(srt_sys::descriptor::adopt(number.try_into()?)?);
         let (answer, mut fds) = events.receive::<Result<(), String>>()?.context(doing)?;
         answer.map_err(|problem| anyhow!(problem)).context(doing)?;
         Ok((fds.pop().context(doing)?.into(), events))

@@ -7,12 +7,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use rustix::fs::{FileType, Stat, fstat};
 use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
 use rustix::net::{AddressFamily, Protocol, SocketFlags, socket_with};
+use srt_sys::seccomp::AddFdOptions;
 
 use super::type_and_flags;
-use crate::guard::caller::Caller;
-use crate::guard::lookup::{kind, same_file};
-use crate::guard::request::{Reply, Request};
-use crate::sys::seccomp::Gift;
+use crate::caller::Caller;
+use crate::lookup::{kind, same_file};
+use crate::request::{Reply, Request};
 
 /// The guard does not hear of `close`, so the oldest is dropped.
 const MAX_HELD: usize = 512;
@@ -28,18 +28,13 @@ struct Copy {
 }
 
 impl Request<'_> {
-    pub(in crate::guard) fn socket(
-        &mut self,
-        family: u32,
-        kind: u32,
-        protocol: u32,
-    ) -> Result<Reply> {
+    pub(crate) fn socket(&mut self, family: u32, kind: u32, protocol: u32) -> Result<Reply> {
         let family = AddressFamily::from_raw(family.try_into().map_err(|_| Errno::AFNOSUPPORT)?);
         let (kind, flags) = type_and_flags(kind);
         let protocol = protocol.try_into().ok().map(Protocol::from_raw);
         let socket = socket_with(family, kind, flags | SocketFlags::CLOEXEC, protocol)?;
-        let gift = Gift::new(flags.contains(SocketFlags::CLOEXEC));
-        let number = self.listener.give(self.id, socket.as_fd(), gift)?;
+        let options = AddFdOptions::new(flags.contains(SocketFlags::CLOEXEC));
+        let number = self.listener.give(self.id, socket.as_fd(), options)?;
         let held = &mut self.state.sockets.held.0;
         held.push_front(Copy {
             status: fstat(&socket)?,

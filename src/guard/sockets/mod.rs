@@ -13,12 +13,11 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{socket_domain, socket_type};
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
+use srt_protocol::relay::Ticket;
 pub use tcp::{Dialling, lend};
 
 use super::parked::Wait;
 use super::request::{DONE, Reply, Request};
-use crate::proxy::doors::Ticket;
-use crate::sys;
 
 /// `sizeof(struct sockaddr_storage)`.
 const MAX_ADDRESS: usize = 128;
@@ -68,7 +67,7 @@ impl Connecting {
         if blocks {
             fcntl_setfl(&self.socket, flags | OFlags::NONBLOCK)?;
         }
-        let connect = || sys::net::connect(self.socket.as_fd(), &self.address);
+        let connect = || srt_sys::net::connect(self.socket.as_fd(), &self.address);
         let result = connect().or_else(|errno| {
             if errno == Errno::INPROGRESS {
                 connect()
@@ -119,11 +118,12 @@ impl Request<'_> {
     fn is_local(&mut self, socket: &OwnedFd) -> Result<bool> {
         let own = match self.state.sockets.cookie {
             Some(cookie) => cookie,
-            None => sys::net::namespace_cookie(
+            None => srt_sys::net::namespace_cookie(
                 rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None)?.as_fd(),
             )?,
         };
-        Ok(*self.state.sockets.cookie.insert(own) == sys::net::namespace_cookie(socket.as_fd())?)
+        Ok(*self.state.sockets.cookie.insert(own)
+            == srt_sys::net::namespace_cookie(socket.as_fd())?)
     }
 
     pub(super) fn connect(&mut self, fd: i32, address: u64, length: u32) -> Result<Reply> {
@@ -163,7 +163,7 @@ impl Request<'_> {
             _ => {}
         }
         self.confirm()?;
-        let bind = || sys::net::bind(socket.as_fd(), &address);
+        let bind = || srt_sys::net::bind(socket.as_fd(), &address);
         bind().or_else(|errno| {
             if errno == Errno::ADDRINUSE && self.drop_closed() {
                 bind()

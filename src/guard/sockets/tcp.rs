@@ -10,12 +10,12 @@ use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{ipv6_v6only, socket_domain};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, getpeername, socket_with};
 use rustix::rand::{GetRandomFlags, getrandom};
+use srt_protocol::relay::{FromGuard, Ticket};
 
 use super::Connecting;
-use crate::guard::domain::{Domain, Watch};
-use crate::guard::parked::Wait;
-use crate::guard::request::{Reply, Request};
-use crate::proxy::doors::{FromGuard, Ticket};
+use crate::domain::{Domain, Watch};
+use crate::parked::Wait;
+use crate::request::{Reply, Request};
 
 const INET: [u8; 2] = 2u16.to_ne_bytes();
 const INET6: [u8; 2] = 10u16.to_ne_bytes();

@@ -9,14 +9,14 @@ use config_translator::policy::{Rule, Verdict};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat2};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use srt_protocol::events::{Operation, is_name_service};
+use srt_sys::seccomp::AddFdOptions;
 
 use super::{Connecting, type_and_flags};
-use crate::events::{Operation, is_name_service};
-use crate::guard::domain::Watch;
-use crate::guard::lookup::{FOLDER, kind, same_file, split};
-use crate::guard::procfs::path_to;
-use crate::guard::request::{DONE, Reply, Request};
-use crate::sys::{self, seccomp::Gift};
+use crate::domain::Watch;
+use crate::lookup::{FOLDER, kind, same_file, split};
+use crate::procfs::path_to;
+use crate::request::{DONE, Reply, Request};
 
 const FAMILY: [u8; 2] = 1u16.to_ne_bytes();
 /// `sizeof(struct sockaddr_un)`.
@@ -57,7 +57,7 @@ fn address(path: &[u8]) -> Vec<u8> {
 impl Request<'_> {
     /// A datagram socket could send to any peer, even as one of a pair. This kind keeps the
     /// boundaries between messages too.
-    pub(in crate::guard) fn socket_pair(&mut self, kind: u32, into: u64) -> Result<Reply> {
+    pub(crate) fn socket_pair(&mut self, kind: u32, into: u64) -> Result<Reply> {
         let (_, flags) = type_and_flags(kind);
         // A descriptor cannot be taken back, so a bad address is found first.
         self.caller.read(into, size_of::<[i32; 2]>())?;
@@ -78,17 +78,17 @@ impl Request<'_> {
             flags | SocketFlags::CLOEXEC,
             None,
         )?;
-        let gift = Gift::new(flags.contains(SocketFlags::CLOEXEC));
+        let options = AddFdOptions::new(flags.contains(SocketFlags::CLOEXEC));
         let give = |socket: OwnedFd| {
             self.listener
-                .give(self.id, socket.as_fd(), gift)
+                .give(self.id, socket.as_fd(), options)
                 .map(i32::to_ne_bytes)
         };
         // Giving shows that the caller still waits, and so that `memory` is its own.
         let numbers = [give(a)?, give(b)?].concat();
         let written = match memory {
             Some(memory) => rustix::io::pwrite(memory, &numbers, into),
-            None => sys::process::write_memory(self.caller.thread, into, &numbers),
+            None => srt_sys::process::write_memory(self.caller.thread, into, &numbers),
         };
         if written == Ok(numbers.len()) {
             Ok(DONE)
@@ -145,7 +145,7 @@ impl Request<'_> {
     }
 
     /// The domains inside which the socket file with this status was bound.
-    pub(in crate::guard) fn holders_of(&self, file: &Stat) -> &[u64] {
+    pub(crate) fn holders_of(&self, file: &Stat) -> &[u64] {
         let mut bound = self.state.sockets.bound.files.iter();
         bound
             .find(|(_, status, _)| same_file(status, file))
@@ -207,7 +207,7 @@ impl Request<'_> {
     pub(super) fn bind_unix(&mut self, socket: &OwnedFd, raw: &[u8]) -> Result<Reply> {
         let Name::Path(text) = parse(raw) else {
             self.confirm()?;
-            sys::net::bind(socket.as_fd(), raw)?;
+            srt_sys::net::bind(socket.as_fd(), raw)?;
             let own = rustix::net::SocketAddrUnix::try_from(rustix::net::getsockname(socket)?)?;
             let names = &mut self.state.sockets.bound.names;
             if names.len() >= MAX_BOUND {
@@ -242,9 +242,9 @@ impl Request<'_> {
             let is_entered =
                 agrees && (text.starts_with(b"/") || rustix::process::fchdir(&cwd).is_ok());
             let bound = match is_entered {
-                true => sys::net::bind(socket.as_fd(), raw),
+                true => srt_sys::net::bind(socket.as_fd(), raw),
                 false => rustix::process::fchdir(&entry.folder).and_then(|()| {
-                    sys::net::bind(socket.as_fd(), &address(entry.spelled().as_encoded_bytes()))
+                    srt_sys::net::bind(socket.as_fd(), &address(entry.spelled().as_encoded_bytes()))
                 }),
             };
             let _ = rustix::process::chdir("/");

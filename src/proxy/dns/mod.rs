@@ -1,23 +1,21 @@
-//! The DNS door. It answers an allowed name with a stand-in address, and never asks anyone else.
+//! The DNS listener. It answers an allowed name with a placeholder address, and never asks anyone else.
 
-mod files;
-mod stand_ins;
+mod placeholders;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
 
 use config_translator::policy::network::HostName;
-pub use files::{hosts_entries, name_files};
 use hickory_proto::op::{Header, Message, MessageType, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use hickory_proto::serialize::binary::BinDecodable;
-pub use stand_ins::StandIns;
+pub use placeholders::PlaceholderAddresses;
+use srt_protocol::events::{AuditRecord, Operation};
 use tokio::net::UdpSocket;
 use tokio::task::spawn_local;
 
 use super::client::Member;
-use crate::events::{Act, Operation};
 
 const TTL: u32 = 30;
 /// One question, with room for EDNS options.
@@ -97,10 +95,10 @@ fn look_up(member: &Member, query: &Query) -> Option<Addresses> {
     let verdict = policy.may_resolve(&host);
     // The callback is asked when the port is known.
     if verdict.allowed || member.gate.can_ask() && policy.may_ask(&verdict) {
-        return Some(member.gate.stand_ins.borrow_mut().addresses(host));
+        return Some(member.gate.placeholders.borrow_mut().addresses(host));
     }
     if matches!(query.query_type, RecordType::A | RecordType::AAAA) {
-        (member.reporter)(Act::new(
+        (member.reporter)(AuditRecord::new(
             Operation::NetworkOutbound,
             host.to_string(),
             &verdict,

@@ -16,15 +16,16 @@ use super::link::{Link, Place};
 use super::target::Target;
 use super::{Body, Sequel, Session, Unanswered, headers};
 use crate::credentials::Echoes;
-use crate::proxy::failure::{AMBIGUOUS_TARGET, Failure};
-use crate::proxy::pass::{Pass, Usage};
-use crate::proxy::upstream::{self, Far};
+use crate::failure::{AMBIGUOUS_TARGET, Failure};
+use crate::permit::{ConnectionPermit, Usage};
+use crate::upstream;
+use crate::upstream::Far;
 
 /// How a request gets to its host.
 enum Way {
     Kept(Link),
-    Dialled(Rc<Pass>, Far),
-    Admitted(Rc<Pass>),
+    Dialled(Rc<ConnectionPermit>, Far),
+    Admitted(Rc<ConnectionPermit>),
 }
 
 impl Session {
@@ -35,8 +36,9 @@ impl Session {
         let (mut head, body) = request.into_parts();
         let target = Target::of(&self.client, &head, self.fixed.as_ref())?;
         let way = self.way_to(&target.place).await?;
-        let (Way::Kept(Link { pass, .. }) | Way::Dialled(pass, _) | Way::Admitted(pass)) = &way;
-        let path = judge(pass, &target, &mut head, !body.is_end_stream())?;
+        let (Way::Kept(Link { permit, .. }) | Way::Dialled(permit, _) | Way::Admitted(permit)) =
+            &way;
+        let path = judge(permit, &target, &mut head, !body.is_end_stream())?;
         if self.fixed.is_none() {
             if headers::is_last_hop(&mut head) {
                 return Ok(Response::new(Either::Right(Full::default())));
@@ -79,46 +81,46 @@ impl Session {
 
     /// Nothing is looked up or dialled here, since the request is still to be judged.
     async fn way_to(&self, place: &Place) -> Result<Way, Failure> {
-        if let Some((pass, stream)) = self.dialled.take() {
-            pass.review()?;
+        if let Some((permit, stream)) = self.dialled.take() {
+            permit.review()?;
             let forwarder = None;
-            return Ok(Way::Dialled(pass, Far { stream, forwarder }));
+            return Ok(Way::Dialled(permit, Far { stream, forwarder }));
         }
         if let Some(mut link) = self.link.take().filter(|link| link.place == *place)
             && link.sender.ready().await.is_ok()
-            && link.pass.review().is_ok()
+            && link.permit.review().is_ok()
         {
             return Ok(Way::Kept(link));
         }
-        let pass = self.client.admit(place.host.clone(), place.port).await?;
-        Ok(Way::Admitted(Rc::new(pass)))
+        let permit = self.client.admit(place.host.clone(), place.port).await?;
+        Ok(Way::Admitted(Rc::new(permit)))
     }
 
     async fn link(&self, way: Way, place: &Place) -> Result<Link, Failure> {
-        let (pass, far) = match way {
+        let (permit, far) = match way {
             Way::Kept(link) => return Ok(link),
-            Way::Dialled(pass, far) => {
-                match Link::new(place.clone(), Rc::clone(&pass), far).await {
+            Way::Dialled(permit, far) => {
+                match Link::new(place.clone(), Rc::clone(&permit), far).await {
                     // A server drops a connection whose handshake is long in coming. Nothing was sent.
                     Err(failure) if failure.status == StatusCode::BAD_GATEWAY => {
-                        let far = upstream::dial(&pass, Traffic::Tunnel).await?;
-                        (pass, far)
+                        let far = upstream::dial(&permit, Traffic::Tunnel).await?;
+                        (permit, far)
                     }
                     outcome => return outcome,
                 }
             }
-            Way::Admitted(pass) => {
+            Way::Admitted(permit) => {
                 let plain = self.fixed.is_none() && place.tls_name.is_none();
                 let traffic = if plain {
                     Traffic::Http
                 } else {
                     Traffic::Tunnel
                 };
-                let far = upstream::dial(&pass, traffic).await?;
-                (pass, far)
+                let far = upstream::dial(&permit, traffic).await?;
+                (permit, far)
             }
         };
-        Link::new(place.clone(), pass, far).await
+        Link::new(place.clone(), permit, far).await
     }
 
     /// Writes the request as its host is to get it, secrets included.
@@ -184,23 +186,24 @@ impl Session {
 
 /// Judges the request in the form in which it will be sent, and gives the path to send.
 fn judge(
-    pass: &Pass,
+    permit: &ConnectionPermit,
     target: &Target,
     head: &mut request::Parts,
     has_body: bool,
 ) -> Result<String, Failure> {
-    let policy = pass.client.gate().policy();
+    let policy = permit.client.gate().policy();
     if !headers::has_plain_coding(&head.headers) {
         let message = "The proxy takes no transfer coding but chunked";
         return Err(Failure::unfit(StatusCode::NOT_IMPLEMENTED, message));
     }
     if let Some(claim) = &target.overruled {
-        (pass.client).check_claim(&policy, (&pass.host, pass.port), claim)?;
+        (permit.client).check_claim(&policy, (&permit.host, permit.port), claim)?;
     }
-    let scrutiny = [&pass.host, &target.claim.host].map(|host| policy.scrutiny(host, pass.port));
+    let scrutiny =
+        [&permit.host, &target.claim.host].map(|host| policy.scrutiny(host, permit.port));
     let request_rule = scrutiny.iter().find_map(|each| each.request_rule.as_ref());
     if let Some(rule) = request_rule.filter(|_| headers::overrides_path(&head.headers)) {
-        return Err(pass.refuse(rule));
+        return Err(permit.refuse(rule));
     }
     let sees_all = scrutiny.iter().any(|each| each.opaque_rule.is_some());
     let upgrade = headers::upgrade(head, sees_all);
@@ -209,23 +212,24 @@ fn judge(
         // Only announced trailers are sent on, and no rule would see them.
         head.headers.remove(TRAILER);
     }
-    let path = path_to_send(&policy, pass, target, head.uri.path())?;
+    let path = path_to_send(&policy, permit, target, head.uri.path())?;
     let usage = Usage::Request(headers::access(head, has_body), RequestPath::new(&path));
-    pass.put_to(usage, Some(target.claim.clone()))?;
+    permit.put_to(usage, Some(target.claim.clone()))?;
     Ok(path)
 }
 
 fn path_to_send(
     policy: &NetworkPolicy,
-    pass: &Pass,
+    permit: &ConnectionPermit,
     target: &Target,
     spelled: &str,
 ) -> Result<String, Failure> {
     let path = RequestPath::new(spelled);
-    let choices = [&pass.host, &target.claim.host].map(|h| policy.on_ambiguous_path(h, pass.port));
+    let choices =
+        [&permit.host, &target.claim.host].map(|h| policy.on_ambiguous_path(h, permit.port));
     let chosen = |choice| path.is_ambiguous() && choices.contains(&choice);
     if chosen(AmbiguousTarget::Refuse) {
-        return Err(pass.refuse(&AMBIGUOUS_TARGET));
+        return Err(permit.refuse(&AMBIGUOUS_TARGET));
     }
     let normalised = chosen(AmbiguousTarget::Normalize);
     Ok(if normalised { path.normal() } else { spelled }.to_owned())

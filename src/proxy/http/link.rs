@@ -8,12 +8,12 @@ use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::task::{JoinHandle, spawn_local};
 
-use crate::proxy::failure::Failure;
-use crate::proxy::limits::HEAD_BYTES;
-use crate::proxy::pass::Pass;
-use crate::proxy::stream::Stream;
-use crate::proxy::tls;
-use crate::proxy::upstream::Far;
+use crate::failure::Failure;
+use crate::limits::HEAD_BYTES;
+use crate::permit::ConnectionPermit;
+use crate::stream::Stream;
+use crate::tls;
+use crate::upstream::Far;
 
 /// Where a connection leads.
 #[derive(Clone, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub struct Place {
 
 pub struct Link {
     pub place: Place,
-    pub pass: Rc<Pass>,
+    pub permit: Rc<ConnectionPermit>,
     pub sender: SendRequest<Incoming>,
     /// The parent that takes the requests.
     pub forwarder: Option<Parent>,
@@ -37,9 +37,13 @@ pub struct Link {
 struct Driver(JoinHandle<Option<Stream>>);
 
 impl Link {
-    pub async fn new(place: Place, pass: Rc<Pass>, far: Far) -> Result<Self, Failure> {
+    pub async fn new(
+        place: Place,
+        permit: Rc<ConnectionPermit>,
+        far: Far,
+    ) -> Result<Self, Failure> {
         let stream = match &place.tls_name {
-            Some(name) => tls::connect(&pass.client.member, name, far.stream).await?,
+            Some(name) => tls::connect(&permit.client.member, name, far.stream).await?,
             None => far.stream,
         };
         let mut builder = Builder::new();
@@ -49,7 +53,7 @@ impl Link {
         builder.allow_spaces_after_header_name_in_responses(true);
         let handshake = builder.handshake(TokioIo::new(stream)).await;
         let (sender, connection) = handshake.map_err(Failure::upstream)?;
-        let held = Rc::clone(&pass);
+        let held = Rc::clone(&permit);
         let driver = spawn_local(async move {
             let parts = held
                 .while_valid(connection.without_shutdown())
@@ -61,7 +65,7 @@ impl Link {
         });
         Ok(Self {
             place,
-            pass,
+            permit,
             sender,
             forwarder: far.forwarder,
             driver: Driver(driver),
@@ -69,9 +73,9 @@ impl Link {
     }
 
     /// The connection itself, after the host has switched protocols.
-    pub async fn into_stream(mut self) -> Option<(Rc<Pass>, Stream)> {
+    pub async fn into_stream(mut self) -> Option<(Rc<ConnectionPermit>, Stream)> {
         let stream = (&mut self.driver.0).await.ok()??;
-        Some((self.pass, stream))
+        Some((self.permit, stream))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Serving HTTP/1.1: at the proxy's door, and inside a tunnel whose requests have to be seen.
+//! Serving HTTP/1.1: at the proxy's listener, and inside a tunnel whose requests have to be seen.
 
 mod forward;
 pub mod headers;
@@ -25,10 +25,10 @@ use tokio::task::spawn_local;
 
 use super::client::Client;
 use super::failure::Failure;
-use super::limits::{HEAD_BYTES, IDLE, Limits, Permit};
-use super::pass::Pass;
-use super::stream::{self, Stream};
-use super::tunnel;
+use super::limits::{HEAD_BYTES, IDLE, Limits, Slot};
+use super::permit::ConnectionPermit;
+use super::stream::Stream;
+use super::{stream, tunnel};
 
 type Body = Either<Incoming, Full<Bytes>>;
 
@@ -38,7 +38,7 @@ struct Session {
     /// Where every request goes, inside a tunnel.
     fixed: Option<Place>,
     /// The tunnel's own connection, until the first request takes it.
-    dialled: Cell<Option<(Rc<Pass>, Stream)>>,
+    dialled: Cell<Option<(Rc<ConnectionPermit>, Stream)>>,
     /// The connection of the previous request.
     link: Cell<Option<Link>>,
     sequel: Cell<Option<Sequel>>,
@@ -46,7 +46,7 @@ struct Session {
 
 /// What the connection turns into after the response.
 enum Sequel {
-    Tunnel(Rc<Pass>, Stream),
+    Tunnel(Rc<ConnectionPermit>, Stream),
     Upgraded(Link),
 }
 
@@ -77,16 +77,21 @@ pub async fn serve_proxy(client: Rc<Client>, near: Stream) {
 }
 
 /// Serves the requests in a tunnel. `tls_name` is the name under which its TLS was opened.
-pub async fn serve_tunnel(pass: &Rc<Pass>, tls_name: Option<HostName>, near: Stream, far: Stream) {
+pub async fn serve_tunnel(
+    permit: &Rc<ConnectionPermit>,
+    tls_name: Option<HostName>,
+    near: Stream,
+    far: Stream,
+) {
     let place = Place {
-        host: pass.host.clone(),
-        port: pass.port,
+        host: permit.host.clone(),
+        port: permit.port,
         // A server proves the name that was dialled. Only for an address does the client choose.
-        tls_name: tls_name.map(|name| pass.host.address().map_or(pass.host.clone(), |_| name)),
+        tls_name: tls_name.map(|name| permit.host.address().map_or(permit.host.clone(), |_| name)),
     };
-    let session = Session::new(Rc::clone(&pass.client), Some(place));
-    session.dialled.set(Some((Rc::clone(pass), far)));
-    if let Some(Some(near)) = pass.while_valid(session.converse(near)).await {
+    let session = Session::new(Rc::clone(&permit.client), Some(place));
+    session.dialled.set(Some((Rc::clone(permit), far)));
+    if let Some(Some(near)) = permit.while_valid(session.converse(near)).await {
         session.conclude(near, None).await;
     }
 }
@@ -141,19 +146,19 @@ impl Session {
         Some(near)
     }
 
-    async fn conclude(self, mut near: Stream, reader: Option<Permit>) {
+    async fn conclude(self, mut near: Stream, reader: Option<Slot>) {
         let unsent = || self.client.gate().limits.unsent();
         match self.sequel.take() {
-            Some(Sequel::Tunnel(pass, far)) => {
+            Some(Sequel::Tunnel(permit, far)) => {
                 near.charge(reader);
-                drop(spawn_local(tunnel::carry(pass, near, far, unsent())))
+                drop(spawn_local(tunnel::carry(permit, near, far, unsent())))
             }
             Some(Sequel::Upgraded(link)) => {
-                let Some((pass, mut far)) = link.into_stream().await else {
+                let Some((permit, mut far)) = link.into_stream().await else {
                     return;
                 };
                 let joined = tunnel::join(&mut near, &mut far, unsent());
-                if pass.while_valid(joined).await.is_none() {
+                if permit.while_valid(joined).await.is_none() {
                     near.abort();
                 }
             }
@@ -179,17 +184,17 @@ impl Session {
     }
 
     async fn dispatch(&self, request: Request<Incoming>) -> Result<Response<Body>, Unanswered> {
-        let at_door = self.fixed.is_none();
+        let at_listener = self.fixed.is_none();
         let password = headers::proxy_password(request.headers());
-        if at_door && !self.client.knows_password(password.as_deref()) {
+        if at_listener && !self.client.knows_password(password.as_deref()) {
             let status = StatusCode::PROXY_AUTHENTICATION_REQUIRED;
             let message = "This proxy serves one sandbox; use the URL in its HTTP_PROXY";
             return Err(Failure::new(status, "proxy-auth-required", message).into());
         }
         match *request.method() {
-            Method::CONNECT if at_door => Ok(self.connect(&request).await?),
+            Method::CONNECT if at_listener => Ok(self.connect(&request).await?),
             _ if headers::has_unsafe_method(request.method(), request.headers()) => {
-                let message = "The proxy does not pass this method on";
+                let message = "The proxy does not permit this method on";
                 Err(Failure::unfit(StatusCode::NOT_IMPLEMENTED, message).into())
             }
             _ => self.forward(request).await,
@@ -198,8 +203,8 @@ impl Session {
 
     async fn connect(&self, request: &Request<Incoming>) -> Result<Response<Body>, Failure> {
         let (host, port) = target::of_connect(&self.client, request.uri())?;
-        let (pass, far) = tunnel::open(&self.client, host, port, Traffic::Tunnel).await?;
-        self.sequel.set(Some(Sequel::Tunnel(pass, far)));
+        let (permit, far) = tunnel::open(&self.client, host, port, Traffic::Tunnel).await?;
+        self.sequel.set(Some(Sequel::Tunnel(permit, far)));
         Ok(Response::new(Either::Right(Full::default())))
     }
 }

@@ -6,8 +6,8 @@ use hyper::http::request::Parts;
 use hyper::{Method, Uri, Version};
 
 use super::link::Place;
-use crate::proxy::client::{Claim, Client};
-use crate::proxy::failure::Failure;
+use crate::client::{Claim, Client};
+use crate::failure::Failure;
 
 pub struct Target {
     pub place: Place,
@@ -47,7 +47,7 @@ impl Target {
         let claim = client.read_claim(host_header.as_bytes())?;
         let overruled = header.filter(|header| **header != host_header);
         let overruled = overruled.map(|header| client.read_claim(header.as_bytes()));
-        if claim.by_stand_in {
+        if claim.by_placeholder {
             let port = claim.port.map_or(String::new(), |port| format!(":{port}"));
             host_header = format!("{}{port}", claim.host)
                 .try_into()

@@ -2,7 +2,7 @@
 //!
 //! rustls reads only hellos that it could answer, and a tunnel also carries those of older clients.
 
-use crate::proxy::tls::HTTP_1_1;
+use crate::tls::HTTP_1_1;
 
 pub const CHANGE_CIPHER: u8 = 20;
 const ALERT: u8 = 21;
@@ -128,7 +128,7 @@ pub mod tests {
     use super::*;
 
     pub fn real_hello(name: &str, protocols: &[&str]) -> Vec<u8> {
-        let mut config = ClientConfig::builder_with_provider(crate::proxy::tls::provider())
+        let mut config = ClientConfig::builder_with_provider(crate::tls::provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(RootCertStore::empty())

@@ -11,13 +11,13 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::farewell;
 use super::watcher::{Protocol, Watcher};
-use crate::proxy::client::Claim;
-use crate::proxy::failure::{Failure, TOO_MANY_TUNNELS};
-use crate::proxy::gate::Gate;
-use crate::proxy::limits::{GREETING, HEAD_BYTES, Permit, Unsent};
-use crate::proxy::pass::{Pass, Usage};
-use crate::proxy::stream::Stream;
-use crate::proxy::{http, tls};
+use crate::client::Claim;
+use crate::failure::{Failure, TOO_MANY_TUNNELS};
+use crate::gate::Gate;
+use crate::limits::{GREETING, HEAD_BYTES, Slot, Unsent};
+use crate::permit::{ConnectionPermit, Usage};
+use crate::stream::Stream;
+use crate::{http, tls};
 
 /// How long a few letters may stay the possible start of a request. After that they are passed on
 /// unread if the rules allow it, since their sender may be waiting for an answer.
@@ -32,11 +32,15 @@ pub struct Needs {
 }
 
 impl Needs {
-    pub fn of(pass: &Pass) -> Self {
-        let secrets = &pass.client.member.secrets;
-        let scrutiny = pass.client.gate().policy().scrutiny(&pass.host, pass.port);
+    pub fn of(permit: &ConnectionPermit) -> Self {
+        let secrets = &permit.client.member.secrets;
+        let scrutiny = permit
+            .client
+            .gate()
+            .policy()
+            .scrutiny(&permit.host, permit.port);
         let everything = scrutiny.opaque_rule.is_some();
-        let injects = secrets.go_plainly_to(&pass.host, pass.port);
+        let injects = secrets.go_plainly_to(&permit.host, permit.port);
         Self {
             tls: scrutiny.tls.filter(|_| secrets.authority.is_some()),
             plain_http: everything || scrutiny.strips_headers || injects,
@@ -55,38 +59,45 @@ impl Needs {
 
 /// Serves the tunnel, or gives it back to be passed through.
 pub async fn inspect(
-    pass: &Rc<Pass>,
+    permit: &Rc<ConnectionPermit>,
     needs: Needs,
     mut near: Stream,
     mut far: Stream,
     unsent: Unsent,
 ) -> Option<(Stream, Stream, Unsent)> {
     let (mut watcher, mut reader) = (Watcher::default(), None);
-    let listening = first_bytes(pass, needs, &mut watcher, &mut reader, &mut near, &mut far);
-    let Some(outcome) = pass.while_valid(listening).await else {
+    let listening = first_bytes(
+        permit,
+        needs,
+        &mut watcher,
+        &mut reader,
+        &mut near,
+        &mut far,
+    );
+    let Some(outcome) = permit.while_valid(listening).await else {
         near.abort();
         return None;
     };
     let failure = match (outcome, watcher.protocol(), needs.tls) {
         (Err(failure), ..) => failure,
         (Ok(name), Some(Protocol::Tls), Some(limits)) if watcher.offers_http() => {
-            match Opened::count(pass.client.gate(), limits) {
+            match Opened::count(permit.client.gate(), limits) {
                 Some(_opened) => {
                     drop((unsent, reader));
-                    open_tls(pass, name, limits, near, far).await;
+                    open_tls(permit, name, limits, near, far).await;
                     return None;
                 }
-                None => pass.refuse(&TOO_MANY_TUNNELS),
+                None => permit.refuse(&TOO_MANY_TUNNELS),
             }
         }
         (Ok(_), Some(Protocol::Http), _) if needs.plain_http => {
             drop(unsent);
-            http::serve_tunnel(pass, None, near, far).await;
+            http::serve_tunnel(permit, None, near, far).await;
             return None;
         }
         (Ok(_), protocol, _) => {
             let judged = match protocol {
-                Some(Protocol::Tls) => pass.put_to(Usage::Opaque { web: true }, None),
+                Some(Protocol::Tls) => permit.put_to(Usage::Opaque { web: true }, None),
                 _ => Ok(()),
             };
             match judged {
@@ -109,10 +120,10 @@ pub async fn inspect(
 ///
 /// `reader` is taken with the first bytes. It is the caller's to keep for as long as they are.
 async fn first_bytes(
-    pass: &Pass,
+    permit: &ConnectionPermit,
     needs: Needs,
     watcher: &mut Watcher,
-    reader: &mut Option<Permit>,
+    reader: &mut Option<Slot>,
     near: &mut Stream,
     far: &mut Stream,
 ) -> Result<Option<Claim>, Failure> {
@@ -138,7 +149,7 @@ async fn first_bytes(
             () = expiry => break,
         }
         if reader.is_none() {
-            *reader = Some(pass.client.gate().limits.reader().await?);
+            *reader = Some(permit.client.gate().limits.reader().await?);
         }
         let mut claimed = None;
         let fed = watcher.feed(&seen[start..], &mut |text| {
@@ -150,7 +161,7 @@ async fn first_bytes(
         if is_tls {
             fed?;
             name = claimed
-                .map(|text| pass.client.read_claim(&text))
+                .map(|text| permit.client.read_claim(&text))
                 .transpose()?;
         }
         let patience = if is_tls { needs.patience() } else { HESITATION };
@@ -160,22 +171,22 @@ async fn first_bytes(
     if watcher.protocol() == Some(Protocol::Tls) && !watcher.has_introduction() {
         return Err(Failure::bad_request("The TLS hello did not arrive in time"));
     }
-    pass.put_to(Usage::Unknown, name.clone())?;
+    permit.put_to(Usage::Unknown, name.clone())?;
     Ok(name)
 }
 
 async fn open_tls(
-    pass: &Rc<Pass>,
+    permit: &Rc<ConnectionPermit>,
     name: Option<Claim>,
     limits: TlsLimits,
     near: Stream,
     far: Stream,
 ) {
-    let name = name.map_or_else(|| pass.host.clone(), |claim| claim.host);
-    let handshake = tls::accept(&pass.client.member, &name, near);
+    let name = name.map_or_else(|| permit.host.clone(), |claim| claim.host);
+    let handshake = tls::accept(&permit.client.member, &name, near);
     let handshake = timeout_at(Instant::now() + limits.handshake, handshake).await;
     match handshake.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-        Ok(near) => http::serve_tunnel(pass, Some(name), near, far).await,
+        Ok(near) => http::serve_tunnel(permit, Some(name), near, far).await,
         Err(error) => tracing::debug!("TLS with the command, as {name}: {error:#}"),
     }
 }

@@ -18,7 +18,7 @@ use watcher::{Protocol, Watcher};
 use super::client::Client;
 use super::failure::{Failure, TOO_MANY_TUNNELS};
 use super::limits::Unsent;
-use super::pass::{Pass, Usage};
+use super::permit::{ConnectionPermit, Usage};
 use super::stream::Stream;
 use super::upstream;
 
@@ -32,55 +32,62 @@ pub async fn open(
     host: HostName,
     port: u16,
     traffic: Traffic,
-) -> Result<(Rc<Pass>, Stream), Failure> {
-    let pass = client.admit(host, port).await?;
+) -> Result<(Rc<ConnectionPermit>, Stream), Failure> {
+    let permit = client.admit(host, port).await?;
     // What the first bytes would lead to is said now, while there is a way to say why.
-    match client.gate().policy().scrutiny(&pass.host, port).tls {
+    match client.gate().policy().scrutiny(&permit.host, port).tls {
         _ if port != HTTPS => {}
         Some(limits) if client.gate().opened.get() >= limits.tunnels => {
-            return Err(pass.refuse(&TOO_MANY_TUNNELS));
+            return Err(permit.refuse(&TOO_MANY_TUNNELS));
         }
         Some(_) => {}
-        None => pass.put_to(Usage::Opaque { web: true }, None)?,
+        None => permit.put_to(Usage::Opaque { web: true }, None)?,
     }
-    let far = upstream::dial(&pass, traffic).await?;
-    Ok((Rc::new(pass), far.stream))
+    let far = upstream::dial(&permit, traffic).await?;
+    Ok((Rc::new(permit), far.stream))
 }
 
 /// Carries a tunnel to its end.
-pub async fn carry(pass: Rc<Pass>, near: Stream, far: Stream, unsent: Unsent) {
-    let needs = inspect::Needs::of(&pass);
+pub async fn carry(permit: Rc<ConnectionPermit>, near: Stream, far: Stream, unsent: Unsent) {
+    let needs = inspect::Needs::of(&permit);
     let unread = if needs.any() {
-        Box::pin(inspect::inspect(&pass, needs, near, far, unsent)).await
+        Box::pin(inspect::inspect(&permit, needs, near, far, unsent)).await
     } else {
         Some((near, far, unsent))
     };
     if let Some((near, far, unsent)) = unread {
-        pass_through(&pass, near, far, unsent).await;
+        pass_through(&permit, near, far, unsent).await;
     }
 }
 
 /// Moves the bytes as they are, and only watches for the names of other hosts.
-async fn pass_through(pass: &Pass, mut near: Stream, mut far: Stream, unsent: Unsent) {
-    if pass.put_to(Usage::Opaque { web: false }, None).is_err() {
+async fn pass_through(
+    permit: &ConnectionPermit,
+    mut near: Stream,
+    mut far: Stream,
+    unsent: Unsent,
+) {
+    if permit.put_to(Usage::Opaque { web: false }, None).is_err() {
         return near.abort();
     }
     let mut watcher = Watcher::default();
     let mut buffer_permit = None;
     let check = |bytes: &[u8]| {
         let cleared = watcher.feed(bytes, &mut |name| {
-            let claim = name.map(|name| pass.client.read_claim(name)).transpose()?;
-            pass.put_to(Usage::Opaque { web: true }, claim)
+            let claim = name
+                .map(|name| permit.client.read_claim(name))
+                .transpose()?;
+            permit.put_to(Usage::Opaque { web: true }, claim)
         })?;
         buffer_permit = match buffer_permit.take() {
             _ if !watcher.holds_bytes() => None,
-            None => Some(pass.client.gate().limits.reader_now()?),
+            None => Some(permit.client.gate().limits.reader_now()?),
             held => held,
         };
         Ok(cleared)
     };
     let pumping = pump::both_ways(&mut near, &mut far, check, unsent);
-    match pass.while_valid(pumping).await {
+    match permit.while_valid(pumping).await {
         Some(Ok(())) => {}
         Some(Err(failure)) => {
             far.abort();

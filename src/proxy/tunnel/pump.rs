@@ -16,9 +16,9 @@ use tokio::task::coop::consume_budget;
 
 #[cfg(target_os = "linux")]
 use super::splice::splice;
-use crate::proxy::failure::Failure;
-use crate::proxy::limits::{IDLE, Unsent};
-use crate::proxy::stream::Stream;
+use crate::failure::Failure;
+use crate::limits::{IDLE, Unsent};
+use crate::stream::Stream;
 
 const CHUNK: usize = 64 * 1024;
 /// A move of this size suggests that more is coming, and that a pipe is worth its cost.

@@ -2,7 +2,7 @@
 //! the two ends of a line are kept, so a head of any size costs the same.
 
 use super::watcher::{Judge, Protocol};
-use crate::proxy::failure::Failure;
+use crate::failure::Failure;
 
 /// Room for a method and the longest authority.
 const LINE_START: usize = 512;

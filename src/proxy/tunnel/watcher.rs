@@ -3,9 +3,10 @@
 //! Bytes are passed on as they come. Only those that would complete a name are held back until it
 //! is judged, so no protocol is kept waiting and no way of splitting the bytes hides a name.
 
-use super::hello::{self, Hello};
+use super::hello;
+use super::hello::Hello;
 use super::requests::Requests;
-use crate::proxy::failure::Failure;
+use crate::failure::Failure;
 
 /// Hears of each TLS hello, request line and Host header, with the host that it names.
 pub type Judge<'a> = dyn FnMut(Option<&[u8]>) -> Result<(), Failure> + 'a;

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::failure::Failure;
 use super::limits::DIAL;
-use super::pass::Pass;
+use super::permit::ConnectionPermit;
 use super::stream::Stream;
 
 const UNCHECKED: &str = "That rule cannot be checked for a name that only the parent proxy can \
@@ -30,9 +30,9 @@ pub struct Far {
 }
 
 /// Connects to the host of `pass`.
-pub async fn dial(pass: &Pass, traffic: Traffic) -> Result<Far, Failure> {
-    let (host, port) = (&pass.host, pass.port);
-    let far = timeout(DIAL, route(pass, traffic))
+pub async fn dial(permit: &ConnectionPermit, traffic: Traffic) -> Result<Far, Failure> {
+    let (host, port) = (&permit.host, permit.port);
+    let far = timeout(DIAL, route(permit, traffic))
         .await
         .unwrap_or_else(|elapsed| {
             Err(Failure::io(
@@ -42,42 +42,42 @@ pub async fn dial(pass: &Pass, traffic: Traffic) -> Result<Far, Failure> {
         });
     let mut far = far.inspect_err(|failure| tracing::debug!("{}", failure.message))?;
     tracing::debug!("connected to {host}:{port}");
-    far.stream.meter = Some(Arc::clone(&pass.meter));
-    pass.connected.set(true);
-    pass.review()?;
+    far.stream.meter = Some(Arc::clone(&permit.meter));
+    permit.connected.set(true);
+    permit.review()?;
     Ok(far)
 }
 
-async fn route(pass: &Pass, traffic: Traffic) -> Result<Far, Failure> {
-    let gate = pass.client.gate();
+async fn route(permit: &ConnectionPermit, traffic: Traffic) -> Result<Far, Failure> {
+    let gate = permit.client.gate();
     let parent = gate
         .policy()
-        .parent(&gate.parents, &pass.host, pass.port, traffic);
+        .parent(&gate.parents, &permit.host, permit.port, traffic);
     let Some(parent) = parent.map_err(Failure::upstream)? else {
-        let stream = direct(pass).await?;
+        let stream = direct(permit).await?;
         let forwarder = None;
         return Ok(Far { stream, forwarder });
     };
-    let pinned = Box::pin(pin(pass)).await?;
-    pass.address.set(pinned.or(pass.host.address()));
+    let pinned = Box::pin(pin(permit)).await?;
+    permit.address.set(pinned.or(permit.host.address()));
     // Only a tunnel's port is ours to choose: many parents allow CONNECT to 443 alone. But a parent
     // that is given a request goes by the name in it.
     let forwards =
         traffic == Traffic::Http && parent.protocol != ParentProtocol::Socks && pinned.is_none();
-    let target = pinned.map_or_else(|| pass.host.clone(), HostName::from);
-    let stream = Box::pin(parent::dial(pass, &parent, &target, forwards)).await?;
+    let target = pinned.map_or_else(|| permit.host.clone(), HostName::from);
+    let stream = Box::pin(parent::dial(permit, &parent, &target, forwards)).await?;
     let forwarder = forwards.then_some(parent);
     Ok(Far { stream, forwarder })
 }
 
 /// Applies the address rules to a host that a parent will dial. Gives the address to ask it for,
 /// where its own lookup of the name cannot be trusted.
-async fn pin(pass: &Pass) -> Result<Option<IpAddr>, Failure> {
-    let (resolver, host) = (pass.client.resolver(), &pass.host);
-    let rule = pass.client.gate().policy().address_rule(pass.port);
+async fn pin(permit: &ConnectionPermit) -> Result<Option<IpAddr>, Failure> {
+    let (resolver, host) = (permit.client.resolver(), &permit.host);
+    let rule = permit.client.gate().policy().address_rule(permit.port);
     let found = match &rule {
         Some(rule) => resolver.resolve(host).await.map_err(|failure| {
-            let mut refusal = pass.refuse(rule);
+            let mut refusal = permit.refuse(rule);
             refusal.message += &format!("\n{}\n{UNCHECKED}", failure.message);
             refusal
         })?,
@@ -85,7 +85,7 @@ async fn pin(pass: &Pass) -> Result<Option<IpAddr>, Failure> {
         None => resolver.resolve_if_quick(host).await,
     };
     let count = found.len();
-    let open = vetted(pass, found)?;
+    let open = vetted(permit, found)?;
     // Otherwise the parent gets the name, by which it may filter or route.
     if host.address().is_some() || (rule.is_none() && open.len() == count) {
         return Ok(None);
@@ -97,26 +97,26 @@ async fn pin(pass: &Pass) -> Result<Option<IpAddr>, Failure> {
 }
 
 /// Those of `addresses` that the host of `pass` may be dialled at. It refuses if none is left.
-fn vetted(pass: &Pass, mut addresses: Vec<IpAddr>) -> Result<Vec<IpAddr>, Failure> {
-    let gate = pass.client.gate();
+fn vetted(permit: &ConnectionPermit, mut addresses: Vec<IpAddr>) -> Result<Vec<IpAddr>, Failure> {
+    let gate = permit.client.gate();
     let (policy, own) = (gate.policy(), gate.resolver.own_addresses()?);
     let mut refusal = None;
     addresses.retain(|&address| {
-        let closed = policy.vet(&pass.host, address, pass.port, &own).err();
+        let closed = policy.vet(&permit.host, address, permit.port, &own).err();
         closed.map(|rule| refusal.get_or_insert(rule)).is_none()
     });
     match refusal.filter(|_| addresses.is_empty()) {
-        Some(rule) => Err(pass.refuse(&rule)),
+        Some(rule) => Err(permit.refuse(&rule)),
         None => Ok(addresses),
     }
 }
 
-async fn direct(pass: &Pass) -> Result<Stream, Failure> {
-    let (host, port) = (&pass.host, pass.port);
-    let addresses = vetted(pass, pass.client.resolver().resolve(host).await?)?;
+async fn direct(permit: &ConnectionPermit) -> Result<Stream, Failure> {
+    let (host, port) = (&permit.host, permit.port);
+    let addresses = vetted(permit, permit.client.resolver().resolve(host).await?)?;
     let failed =
         |error: io::Error| Failure::io(format_args!("Connecting to {host}:{port}"), &error);
     let (socket, address) = race::connect(addresses, port).await.map_err(failed)?;
-    pass.address.set(Some(address));
+    permit.address.set(Some(address));
     Ok(socket.into())
 }

@@ -8,38 +8,37 @@ use config_translator::policy::network::{HostName, Parent, ParentProtocol};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::race;
-use crate::proxy::failure::Failure;
-use crate::proxy::limits::HEAD_BYTES;
-use crate::proxy::pass::Pass;
-use crate::proxy::socks;
-use crate::proxy::stream::Stream;
-use crate::proxy::tls;
+use crate::failure::Failure;
+use crate::limits::HEAD_BYTES;
+use crate::permit::ConnectionPermit;
+use crate::stream::Stream;
+use crate::{socks, tls};
 
 /// Connects to `parent` and, unless it `forwards` requests, through it to `target`.
 pub async fn dial(
-    pass: &Pass,
+    permit: &ConnectionPermit,
     parent: &Parent,
     target: &HostName,
     forwards: bool,
 ) -> Result<Stream, Failure> {
     let failed = |error| Failure::io(format_args!("The parent {parent:?}"), &error);
     // Whoever wrote the settings chose this host, so its addresses are not vetted.
-    let addresses = pass.client.resolver().resolve(&parent.host).await?;
+    let addresses = permit.client.resolver().resolve(&parent.host).await?;
     let (socket, _) = race::connect(addresses, parent.port)
         .await
         .map_err(failed)?;
     let mut stream = Stream::from(socket);
     if parent.protocol == ParentProtocol::Https {
-        stream = tls::connect(&pass.client.member, &parent.host, stream).await?;
+        stream = tls::connect(&permit.client.member, &parent.host, stream).await?;
     }
     let opened = match parent.protocol {
         _ if forwards => Ok(()),
-        ParentProtocol::Socks => socks::open(&mut stream, parent, target, pass.port).await,
-        _ => open_http(&mut stream, parent, target, pass.port).await,
+        ParentProtocol::Socks => socks::open(&mut stream, parent, target, permit.port).await,
+        _ => open_http(&mut stream, parent, target, permit.port).await,
     };
     opened.map(|()| stream).map_err(|error| {
         let mut failure = failed(error);
-        if *target != pass.host {
+        if *target != permit.host {
             failure.message += "\nIt was asked for an address, so that the rules on addresses hold";
         }
         failure

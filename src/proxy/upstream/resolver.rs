@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::snapshot::{NameFiles, Snapshot};
-use crate::proxy::failure::Failure;
+use crate::failure::Failure;
 
 /// Long enough for a burst of connections to share one lookup. Each of them is vetted afresh.
 const FRESH: Duration = Duration::from_secs(1);

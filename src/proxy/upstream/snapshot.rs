@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
-use crate::proxy::dns::hosts_entries;
+use crate::name_files::hosts_entries;
 
 /// The text of the two files.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -111,7 +111,7 @@ impl EnvironmentPolicy {
         Ok(policy)
     }
 
-    /// Whether the caller's variable gets in, as it is or as a stand-in.
+    /// Whether the caller's variable gets in, as it is or as a placeholder.
     pub fn admits(&self, name: &str) -> bool {
         let basic = MINIMUM.contains(&name) || name.starts_with("LC_");
         !self.denied.contains(name)
@@ -121,7 +121,7 @@ impl EnvironmentPolicy {
     /// The workload's environment, sorted by name. Applying it again changes nothing.
     ///
     /// Masked variables are left out, so the result holds no withheld value and may be stored. The
-    /// proxy adds their stand-ins when it takes the real values.
+    /// proxy adds their placeholders when it takes the real values.
     pub fn apply(
         &self,
         caller: impl IntoIterator<Item = (OsString, OsString)>,

@@ -49,7 +49,7 @@ impl Host<'_> {
     pub fn judge_by_name(&self, path: &Path, change: Change) -> Verdict {
         let verdict = self.files.may_change(path, self.is_old);
         let makes_parent =
-            || change == Change::Make(FileType::Directory) && self.files.may_pave(path);
+            || change == Change::Make(FileType::Directory) && self.files.may_create_parent(path);
         Verdict {
             allowed: verdict.allowed || makes_parent(),
             ..verdict

@@ -114,7 +114,7 @@ pub(super) fn protected(layer: &Layer) -> Vec<(Resolved, Rule)> {
         .filter_map(|path| Some((resolve(&path), names.protecting(&path, &exists)?)))
         .collect();
     let mut pending: Vec<PathBuf> = names
-        .tops
+        .protected_roots
         .literals()
         .map(|(top, _)| top.to_owned())
         .collect();
@@ -144,11 +144,9 @@ pub(super) fn protected(layer: &Layer) -> Vec<(Resolved, Rule)> {
         if names.searches(&folder, 2) {
             let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
             let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-            pending.extend(
-                folders
-                    .map(|entry| entry.path())
-                    .filter(|path| names.watches(path) && names.tops.exactly(path).is_none()),
-            );
+            pending.extend(folders.map(|entry| entry.path()).filter(|path| {
+                names.watches(path) && names.protected_roots.exactly(path).is_none()
+            }));
         }
     }
     found

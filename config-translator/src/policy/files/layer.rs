@@ -102,7 +102,7 @@ impl Layer {
                 .map(|(path, _)| path.to_owned());
             for top in own.map(|folder| resolve(folder).path).chain(roots) {
                 let rule = Rule::entry(PROTECTED_NAME, top.to_string_lossy());
-                names.add_top(top, rule);
+                names.add_protected_root(top, rule);
             }
             // A container's variables are not this process's.
             let variable = |name: &str| std::env::var_os(name).filter(|_| !context.container);

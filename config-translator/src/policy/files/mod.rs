@@ -2,11 +2,11 @@
 //!
 //! Every question takes an absolute path with no symlink in it, as [`resolve`] gives.
 
-mod copies;
-mod denials;
-mod change;
 mod caches;
 mod catalog;
+mod change;
+mod copies;
+mod denials;
 mod existing;
 mod expand;
 mod glob;
@@ -138,7 +138,7 @@ impl FilePolicy {
     }
 
     /// Whether a folder that no list names may be made at `path`, on the way to one that does.
-    pub fn may_pave(&self, path: &Path) -> bool {
+    pub fn may_create_parent(&self, path: &Path) -> bool {
         self.layers.iter().all(|layer| {
             let verdict = layer.may_change(path, &|_| true);
             verdict.allowed
@@ -170,7 +170,9 @@ impl FilePolicy {
             let lists = [&layer.deny_write, &layer.deny_read, &layer.pinned];
             let mut lists = lists.into_iter().chain(&layer.sockets);
             lists.any(|list| list.beneath(folder).is_some())
-                || names.is_some_and(|names| names.watches(folder) || names.has_top_beneath(folder))
+                || names.is_some_and(|names| {
+                    names.watches(folder) || names.has_protected_root_beneath(folder)
+                })
         })
     }
 
@@ -180,15 +182,15 @@ impl FilePolicy {
     }
 
     /// The working directory, the home folder and the write roots, where names are protected.
-    pub fn tops(&self) -> impl Iterator<Item = &Path> {
+    pub fn protected_roots(&self) -> impl Iterator<Item = &Path> {
         self.names()
-            .flat_map(|names| names.tops.literals())
+            .flat_map(|names| names.protected_roots.literals())
             .map(|(top, _)| top)
     }
 
-    /// Whether `folder` is one of [`Self::tops`].
-    pub fn is_top(&self, folder: &Path) -> bool {
-        self.names().any(|names| names.is_top(folder))
+    /// Whether `folder` is one of [`Self::protected_roots`].
+    pub fn is_protected_root(&self, folder: &Path) -> bool {
+        self.names().any(|names| names.is_protected_root(folder))
     }
 
     /// Whether `path` is in a folder that only the sandbox sees.

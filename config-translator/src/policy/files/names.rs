@@ -33,10 +33,10 @@ pub fn fold(name: &OsStr) -> Cow<'_, str> {
 #[derive(Clone, Debug)]
 pub struct Names {
     /// The working directory, the home folder and the write roots.
-    pub tops: PathSet,
+    pub protected_roots: PathSet,
     /// The working directory.
     pub cwd: PathBuf,
-    /// The home folder, which is one of the tops.
+    /// The home folder, which is one of the protected roots.
     pub home: Option<PathBuf>,
     /// `mandatoryDenySearchDepth`.
     pub depth: usize,
@@ -44,7 +44,7 @@ pub struct Names {
     pub unprotected: Vec<Unprotected>,
     relocations: Vec<Relocation>,
     /// A filesystem that ignores letter case reaches a top under other spellings too.
-    folded_tops: PathSet,
+    folded_roots: PathSet,
     /// Found before the first change is judged, so that a start lists no folder.
     sites: Arc<OnceLock<Sites>>,
 }
@@ -53,20 +53,20 @@ impl Names {
     pub(super) fn new(cwd: PathBuf, depth: usize, unprotect: &[String]) -> Result<Self, Error> {
         let unprotected = unprotect.iter().map(|entry| Unprotected::parse(entry));
         Ok(Self {
-            tops: PathSet::default(),
+            protected_roots: PathSet::default(),
             cwd,
             home: None,
             depth,
             unprotected: unprotected.collect::<Result<_, _>>()?,
             relocations: Vec::new(),
-            folded_tops: PathSet::default(),
+            folded_roots: PathSet::default(),
             sites: Arc::default(),
         })
     }
 
-    pub(super) fn add_top(&mut self, top: PathBuf, rule: Rule) {
-        self.folded_tops.insert(fold_path(&top), rule.clone());
-        self.tops.insert(top, rule);
+    pub(super) fn add_protected_root(&mut self, top: PathBuf, rule: Rule) {
+        self.folded_roots.insert(fold_path(&top), rule.clone());
+        self.protected_roots.insert(top, rule);
         self.sites = Arc::default();
     }
 
@@ -83,10 +83,13 @@ impl Names {
 
     pub(super) fn sites(&self) -> &Sites {
         self.sites.get_or_init(|| {
-            let tops = self.tops.literals().map(|(top, _)| top);
-            Sites::find(tops, self.home.as_deref(), &self.relocations, |site| {
-                !self.beneath(site.node, site.in_home).is_empty()
-            })
+            let protected_roots = self.protected_roots.literals().map(|(top, _)| top);
+            Sites::find(
+                protected_roots,
+                self.home.as_deref(),
+                &self.relocations,
+                |site| !self.beneath(site.node, site.in_home).is_empty(),
+            )
         })
     }
 
@@ -108,7 +111,7 @@ impl Names {
     }
 
     /// The names that hold at every top.
-    pub fn at_tops(&self) -> Vec<String> {
+    pub fn at_protected_roots(&self) -> Vec<String> {
         let names = self.beneath(&ROOT, false).into_iter();
         names.map(|(path, _)| path).collect()
     }
@@ -116,12 +119,12 @@ impl Names {
     /// Each resolved path at which more names hold, with those. An empty name is the path itself.
     pub fn elsewhere(&self) -> impl Iterator<Item = (&Path, Vec<String>)> {
         let more = |site: &Site| {
-            let is_top = std::ptr::eq(site.node, &*ROOT);
-            if is_top && !site.in_home {
+            let is_protected_root = std::ptr::eq(site.node, &*ROOT);
+            if is_protected_root && !site.in_home {
                 return Vec::new();
             }
             let names = self.beneath(site.node, site.in_home).into_iter();
-            let names = names.filter(|(_, name)| !is_top || name.is_home());
+            let names = names.filter(|(_, name)| !is_protected_root || name.is_home());
             names.map(|(path, _)| path).collect()
         };
         let sites = self.sites().all();
@@ -167,13 +170,13 @@ impl Names {
         named.or_else(|| sites.pinned.exactly(Path::new(&*folded)).cloned())
     }
 
-    pub(super) fn is_top(&self, folder: &Path) -> bool {
-        self.folded_tops.exactly(&fold_path(folder)).is_some()
+    pub(super) fn is_protected_root(&self, folder: &Path) -> bool {
+        self.folded_roots.exactly(&fold_path(folder)).is_some()
     }
 
-    pub(super) fn has_top_beneath(&self, folder: &Path) -> bool {
+    pub(super) fn has_protected_root_beneath(&self, folder: &Path) -> bool {
         let folder = fold_path(folder);
-        let sets = [&self.folded_tops, &self.sites().reached];
+        let sets = [&self.folded_roots, &self.sites().reached];
         sets.iter().any(|set| set.beneath(&folder).is_some())
     }
 
@@ -189,13 +192,13 @@ impl Names {
 
     /// Whether a protected name could lie directly in `folder`.
     pub(super) fn watches(&self, folder: &Path) -> bool {
-        self.is_top(folder) || self.searches(folder, 1) || self.is_way(folder)
+        self.is_protected_root(folder) || self.searches(folder, 1) || self.is_way(folder)
     }
 
     /// The rule that a symlink at `path` would lead astray.
     pub(super) fn through(&self, path: &Path) -> Option<Rule> {
         let folded = fold_path(path);
-        let listed = [&self.folded_tops, &self.sites().reached]
+        let listed = [&self.folded_roots, &self.sites().reached]
             .into_iter()
             .find_map(|set| set.exactly(&folded).or_else(|| set.through(&folded)));
         let way = || Rule::entry(PROTECTED_NAME, path.to_string_lossy());

@@ -1,4 +1,4 @@
-//! Where the protected names really are: beneath the tops, and wherever a variable such as
+//! Where the protected names really are: beneath the protected roots, and wherever a variable such as
 //! `XDG_CONFIG_HOME` or a symlink has moved a part of them.
 
 use std::collections::BTreeMap;
@@ -64,20 +64,20 @@ pub(super) struct Sites {
     pub links: Vec<PathBuf>,
     /// Those symlinks, folded.
     pub pinned: PathSet,
-    /// Those symlinks and the sites that are no tops, folded.
+    /// Those symlinks and the sites that are no protected roots, folded.
     pub reached: PathSet,
 }
 
 impl Sites {
     /// `holds` says whether any name is in force at a site.
     pub fn find<'a>(
-        tops: impl Iterator<Item = &'a Path>,
+        protected_roots: impl Iterator<Item = &'a Path>,
         home: Option<&Path>,
         relocations: &[Relocation],
         holds: impl Fn(&Site) -> bool,
     ) -> Self {
         let mut sites = Self::default();
-        for top in tops {
+        for top in protected_roots {
             let site = Site {
                 path: top.to_owned(),
                 node: &ROOT,
@@ -104,7 +104,7 @@ impl Sites {
 
     fn follow_links(&mut self, from: &Site, holds: &impl Fn(&Site) -> bool) {
         walk(&from.path, from.node, &mut |path, node, is_link| {
-            // The guard looks inside the protected folders of the tops by itself.
+            // The guard looks inside the protected folders of the protected roots by itself.
             let is_moved = !std::ptr::eq(from.node, &*ROOT);
             let links = match node.name {
                 Some(_) if is_moved => links_in(path),

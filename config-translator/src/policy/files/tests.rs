@@ -82,7 +82,10 @@ fn a_write_needs_a_grant_and_no_denial() {
     let allowed = "work/a work/lockedin home/logs/a/b.log";
     let refused = "home/a home/logs/a/b work/locked/open/a work/a/b/c.key work/hidden/a";
     tree.check(|path| policy.may_write(path), allowed, refused);
-    assert!(policy.may_pave(&tree.at("home/logs/a")) && !policy.may_pave(&tree.at("home/other")));
+    assert!(
+        policy.may_create_parent(&tree.at("home/logs/a"))
+            && !policy.may_create_parent(&tree.at("home/other"))
+    );
     assert!(
         policy
             .denial_ignoring_case(&tree.at("work/LOCKED/a"))

@@ -1,7 +1,7 @@
 //! The git path cache: files that are protected not for their own names but because something
 //! protected leads to them, such as a symlink, `core.hooksPath` or `include.path`.
 //!
-//! Start-up scans nothing. The first change scans the global configuration, the tops and the
+//! Start-up scans nothing. The first change scans the global configuration, the protected roots and the
 //! repositories within the search depth. Any other folder is scanned when something beneath it is
 //! first changed.
 
@@ -88,7 +88,8 @@ impl PathCache {
         let (now, full) = (Instant::now(), self.size + MAX_FOUND);
         if !self.is_fresh(Path::new(GLOBAL), now) {
             self.scan(host, Path::new(GLOBAL), full);
-            self.due.extend(host.files.tops().map(Path::to_owned));
+            self.due
+                .extend(host.files.protected_roots().map(Path::to_owned));
         }
         self.search(host);
         let stale = folders_above(path).filter(|at| !self.is_fresh(at, now));
@@ -141,7 +142,7 @@ impl PathCache {
             false => Some(folder.to_owned()),
         };
         let is_guarded = |at: &PathBuf| {
-            files.tops().next().is_some() && !(at.is_absolute() && files.is_private(at))
+            files.protected_roots().next().is_some() && !(at.is_absolute() && files.is_private(at))
         };
         let Some(owner) = owner.filter(is_guarded) else {
             self.owners.remove(folder);
@@ -161,7 +162,9 @@ impl PathCache {
             // A submodule's own checkout lists its submodules too, but the top's claim is stronger.
             let known = self.owners.get(&key);
             let is_new = known.is_none_or(|known| {
-                *known != owner && files.is_top(&owner) && !files.is_top(known)
+                *known != owner
+                    && files.is_protected_root(&owner)
+                    && !files.is_protected_root(known)
             });
             if is_new {
                 self.owners.insert(key.clone(), owner.clone());
@@ -328,7 +331,7 @@ impl PathCache {
             let origin = || self.owners.get(key).map_or(key.to_owned(), PathBuf::clone);
             let is_exempt = || match change {
                 Change::Remove => {
-                    !files.is_top(&origin())
+                    !files.is_protected_root(&origin())
                         && origin().is_absolute()
                         && finding.rule.key != PROTECTED_NAME
                 }

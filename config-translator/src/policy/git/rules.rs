@@ -26,7 +26,8 @@ impl Host<'_> {
     /// Whether `folder` is an old git folder at the top, which cannot be taken apart.
     pub fn is_fixed(&self, folder: &Path) -> bool {
         let worktree = folder.parent().filter(|_| is_dot_git(folder));
-        (self.files.is_top(folder) || worktree.is_some_and(|top| self.files.is_top(top)))
+        (self.files.is_protected_root(folder)
+            || worktree.is_some_and(|top| self.files.is_protected_root(top)))
             && (self.is_old)(folder)
     }
 
@@ -36,10 +37,8 @@ impl Host<'_> {
         path: &Path,
         change: Change,
     ) -> Result<Option<Judged>, Rule> {
-        use {
-            Change::*,
-            FileType::{Directory, RegularFile},
-        };
+        use Change::*;
+        use FileType::{Directory, RegularFile};
         let files = self.files;
         if !files.guards_git(path) || matches!(change, CarriedTo(_)) {
             return Ok(None);

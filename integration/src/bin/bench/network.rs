@@ -97,12 +97,12 @@ impl Bench<'_> {
             times[1],
         );
         self.allow(1);
-        for door in ["connect", "tcp"] {
-            let hold = |case: usize| format!("wire hold {} {door} a.test 8", [5000, 500][case]);
+        for listener in ["connect", "tcp"] {
+            let hold = |case: usize| format!("wire hold {} {listener} a.test 8", [5000, 500][case]);
             assert_eq!(self.inside(&hold(0)).run().ok(), "5000");
             let times = medians(3, 2, |case| self.inside(&hold(case)));
             row(
-                &format!("5,000 open connections, {door}"),
+                &format!("5,000 open connections, {listener}"),
                 times[0],
                 "500",
                 times[1],

@@ -1,9 +1,8 @@
 //! A seeded sequence of file calls over a few names, so that they collide.
 
-use std::fs;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::{fs, io};
 
 use libc::*;
 

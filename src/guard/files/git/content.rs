@@ -14,13 +14,13 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, fstat, openat, renameat, unlin
 use rustix::io::{Errno, Result};
 
 use super::Judged;
-use crate::guard::lookup::{Entry, kind};
-use crate::guard::procfs::{HANDLE, path_to};
-use crate::guard::request::Request;
+use crate::lookup::{Entry, kind};
+use crate::procfs::{HANDLE, path_to};
+use crate::request::Request;
 
 impl Request<'_> {
     /// Judges the replacement of the content `old` at `path` by `new`.
-    pub(in crate::guard::files) fn judge(
+    pub(in crate::files) fn judge(
         &self,
         path: &Path,
         judged: Judged,
@@ -110,13 +110,13 @@ impl Request<'_> {
         let target = resolve(&folder.join(value));
         // What is fixed only for a nested sandbox can still be moved by the one around it.
         let outermost = self.domain.outermost();
-        let is_in_top = outermost
+        let is_in_protected_root = outermost
             .policy
             .files
-            .tops()
+            .protected_roots()
             .any(|top| target.path.starts_with(top));
         let is_near = dot_git.parent().is_some_and(|top| base.starts_with(top))
-            || (is_in_top && self.ask_for(outermost, |host| host.is_fixed(dot_git)));
+            || (is_in_protected_root && self.ask_for(outermost, |host| host.is_fixed(dot_git)));
         is_plain
             && is_near
             && git::is_submodules(folder)
@@ -133,12 +133,12 @@ impl Request<'_> {
     }
 
     /// Whether `path` is in a git folder that is older than the sandbox.
-    pub(in crate::guard::files) fn in_old_repository(&self, path: &Path) -> bool {
+    pub(in crate::files) fn in_old_repository(&self, path: &Path) -> bool {
         path.parent().is_none_or(|folder| self.is_old(folder))
     }
 
     /// Gives `entry` the content of `source`, if that is harmless.
-    pub(in crate::guard::files) fn install(
+    pub(in crate::files) fn install(
         &mut self,
         source: BorrowedFd<'_>,
         entry: &Entry,
@@ -164,7 +164,7 @@ impl Request<'_> {
     }
 }
 
-pub(in crate::guard::files) fn content(file: BorrowedFd<'_>) -> Result<Vec<u8>> {
+pub(in crate::files) fn content(file: BorrowedFd<'_>) -> Result<Vec<u8>> {
     if kind(&fstat(file)?) != FileType::RegularFile {
         return Err(Errno::ACCESS);
     }

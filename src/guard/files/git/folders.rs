@@ -15,9 +15,9 @@ use rustix::io::{Errno, Result};
 
 use super::Judged;
 use super::content::{content, replace};
-use crate::guard::lookup::{Entry, FOLDER, LISTING, kinds, names, peek};
-use crate::guard::procfs::HANDLE;
-use crate::guard::request::Request;
+use crate::lookup::{Entry, FOLDER, LISTING, kinds, names, peek};
+use crate::procfs::HANDLE;
+use crate::request::Request;
 
 /// How deep a moved folder is searched for submodules.
 pub(super) const MAX_DEPTH: usize = 64;
@@ -61,7 +61,7 @@ fn carries_submodules(folder: BorrowedFd<'_>, ends: [&Path; 2], depth: usize) ->
 impl Request<'_> {
     /// git takes any folder for a repository once it has the right names in it. The last of them
     /// may itself be a file that has to be judged.
-    pub(in crate::guard::files) fn vet_if_completed(
+    pub(in crate::files) fn vet_if_completed(
         &mut self,
         entry: &Entry,
         kind: FileType,
@@ -88,7 +88,7 @@ impl Request<'_> {
     }
 
     /// Paths in a git folder's files may mean something else once it has moved.
-    pub(in crate::guard::files) fn vet_if_moved(&self, from: &Entry, to: &Entry) -> Result<()> {
+    pub(in crate::files) fn vet_if_moved(&self, from: &Entry, to: &Entry) -> Result<()> {
         if !self.domain.policy.files.guards_git(&to.path) {
             return Ok(());
         }

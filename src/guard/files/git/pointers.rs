@@ -7,7 +7,7 @@ use config_translator::policy::git::{self, CONFIG, HOOKS, is_dot_git};
 use rustix::fs::FileType;
 use rustix::io::Result;
 
-use crate::guard::request::Request;
+use crate::request::Request;
 
 impl Request<'_> {
     /// Whether files in `worktree` would become hooks if its git folder were `target`.
@@ -16,7 +16,7 @@ impl Request<'_> {
     }
 
     /// Judges `from` as the rename of the folder `depth` levels above it carries it to `to`.
-    pub(in crate::guard::files) fn vet_carried(
+    pub(in crate::files) fn vet_carried(
         &self,
         (from, to): (&Path, &Path),
         kind: FileType,

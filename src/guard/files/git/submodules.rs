@@ -12,9 +12,9 @@ use rustix::io::Result;
 
 use super::content::{content, replace};
 use super::folders::{MAX_DEPTH, has};
-use crate::guard::lookup::{Entry, LISTING, kinds};
-use crate::guard::procfs::HANDLE;
-use crate::guard::request::Request;
+use crate::lookup::{Entry, LISTING, kinds};
+use crate::procfs::HANDLE;
+use crate::request::Request;
 
 /// Whether this is the symlink by which `git init` tests a submodule's filesystem. Were it left
 /// there, it would lead only to a sibling, which is guarded as any submodule's place is.
@@ -39,7 +39,7 @@ impl Request<'_> {
     /// Names are free in a submodule's `refs` or `logs`, since a branch may be called `config`. Once
     /// the folder around them is no repository, git could take them for the place of another
     /// submodule. So they are judged when `entry`, which makes it one, goes.
-    pub(in crate::guard::files) fn vet_if_dismantled(&mut self, entry: &Entry) -> Result<()> {
+    pub(in crate::files) fn vet_if_dismantled(&mut self, entry: &Entry) -> Result<()> {
         let (name, folder) = (fold(&entry.name), entry.folder.as_fd());
         let Some(path) = entry.path.parent().filter(|_| COMPLETING.contains(&&*name)) else {
             return Ok(());

@@ -115,7 +115,7 @@ impl<'a> Scanner<'a> {
         self.scan
     }
 
-    /// What the global configuration and the tops' repositories lead to, where finding that took
+    /// What the global configuration and the protected roots' repositories lead to, where finding that took
     /// reading something hidden.
     pub fn hidden(host: &Host<'_>) -> Vec<Finding> {
         let mut global = Scanner::new(host, Path::new(GLOBAL), &[], MAX_FOUND);
@@ -126,7 +126,7 @@ impl<'a> Scanner<'a> {
             ..
         } = global.scan;
         found.retain(|_| global.saw_hidden);
-        for top in host.files.tops() {
+        for top in host.files.protected_roots() {
             let mut scanner = Scanner::new(host, top, &global_hooks, MAX_FOUND);
             scanner.own_repository();
             if scanner.saw_hidden || (global.saw_hidden && !global_hooks.is_empty()) {
@@ -191,7 +191,8 @@ impl<'a> Scanner<'a> {
     /// hooks may lie outside it, and are promised there too.
     fn close(&mut self, cause: &Path, why: String) {
         self.room = self.room.map(|room| room.saturating_sub(3 * weight(cause)));
-        let is_everywhere = self.host.files.is_top(self.folder) || self.folder == Path::new(GLOBAL);
+        let is_everywhere =
+            self.host.files.is_protected_root(self.folder) || self.folder == Path::new(GLOBAL);
         let path = if is_everywhere {
             Path::new("/")
         } else {
@@ -246,7 +247,9 @@ impl<'a> Scanner<'a> {
         for path in protected_behind_links(self.folder) {
             let verdict = files.may_change(&path, self.host.is_old);
             let target = resolve(&path).path;
-            if verdict.rule.key == PROTECTED_NAME && files.may_change(&target, self.host.is_old).allowed {
+            if verdict.rule.key == PROTECTED_NAME
+                && files.may_change(&target, self.host.is_old).allowed
+            {
                 self.protect(&path, &verdict.rule, true);
             }
         }

@@ -29,7 +29,7 @@ impl Scanner<'_> {
                 let is_named = file.ends_with(".gitconfig")
                     && file
                         .parent()
-                        .is_some_and(|home| self.host.files.is_top(home));
+                        .is_some_and(|home| self.host.files.is_protected_root(home));
                 if self.host.files.guards_config() && !is_named {
                     self.protect(&file, &CONFIG, false);
                 }
@@ -160,7 +160,7 @@ impl Scanner<'_> {
 
     fn hooks(&mut self, folder: &Path, is_relative: bool) {
         // Elsewhere than at the top husky's may not be there yet, as in a worktree being checked out.
-        let is_due = |_: &&Path| self.host.files.is_top(self.folder) || folder.exists();
+        let is_due = |_: &&Path| self.host.files.is_protected_root(self.folder) || folder.exists();
         let folder = husky_folder(folder).filter(is_due).unwrap_or(folder);
         if self.host.files.guards_hooks() && self.room.is_some() {
             self.protect(folder, &HOOKS, is_relative);

@@ -1,0 +1,132 @@
+//! Checking a sandbox's settings, and finding its workspace and its `srt`.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::{env, fmt, fs, io};
+
+use config_translator::policy::Policy;
+use config_translator::settings::{PathEntry, Settings as Keys};
+use rustix::fs::Access;
+use srt_workspace::sources;
+use srt_workspace::sources::runtime_config_paths;
+
+use super::{Callback, Error, Sandbox, Settings, Shared, State};
+
+/// Describes a [`Sandbox`].
+#[must_use]
+pub struct Builder {
+    settings: Settings,
+    workspace: PathBuf,
+    srt: Option<PathBuf>,
+    callback: Option<Callback>,
+}
+
+impl Builder {
+    pub(super) fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            workspace: ".".into(),
+            srt: None,
+            callback: None,
+        }
+    }
+
+    /// The folder in which commands start, and from which the settings' relative paths do.
+    pub fn workspace(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.workspace = folder.into();
+        self
+    }
+
+    /// The `srt` executable, of the same release as this crate. Without it, the one beside this
+    /// program is used, or else the first in an absolute folder of `PATH`.
+    pub fn srt(mut self, path: impl Into<PathBuf>) -> Self {
+        self.srt = Some(path.into());
+        self
+    }
+
+    /// Decides about a host and port that no rule names, unless `network.strictAllowlist` is set.
+    ///
+    /// It runs on a thread of its own and may block while the connection waits. A command asks one
+    /// question at a time, and remembers each answer until the rules change. A panic means no.
+    pub fn ask(mut self, callback: impl Fn(&str, u16) -> bool + Send + Sync + 'static) -> Self {
+        self.callback = Some(Arc::new(callback));
+        self
+    }
+
+    /// Checks the settings. It starts nothing.
+    pub fn build(self) -> Result<Sandbox, Error> {
+        let workspace = locate("the workspace", &self.workspace.join("."))?;
+        let srt = locate("srt", &self.srt.map_or_else(find_srt, Ok)?)?;
+        let context = sources::context(workspace.clone(), runtime_config_paths());
+        let judge = |keys: &Keys| {
+            Policy::new(std::slice::from_ref(keys), &context).map_err(Error::settings)
+        };
+
+        let mut settings = self.settings.keys.expanded();
+        let given = judge(&settings)?;
+        // A command that changed either would be free of its rules the next time.
+        let files = settings.filesystem.get_or_insert_default();
+        if given.files.may_write(&srt).allowed {
+            files.deny_write.push(entry(&srt)?);
+        }
+        match self.settings.file.as_deref().map(entry).transpose()? {
+            file if given.network.holds_password() => files.deny_read.extend(file),
+            file => files.deny_write.extend(file),
+        }
+        let state = Mutex::new(State {
+            policy: judge(&settings)?,
+            settings,
+            running: Vec::new(),
+        });
+        Ok(Sandbox(Arc::new(Shared {
+            srt,
+            workspace,
+            callback: self.callback,
+            state,
+        })))
+    }
+}
+
+/// An entry that names `path` exactly. One that came close would protect another file.
+fn entry(path: &Path) -> Result<PathEntry, Error> {
+    path.to_str().map(PathEntry::literal).ok_or_else(|| {
+        let path = path.display();
+        Error::settings(format_args!(
+            "{path} cannot be protected, since its path is not UTF-8; move it"
+        ))
+    })
+}
+
+fn locate(role: &str, path: &Path) -> io::Result<PathBuf> {
+    fs::canonicalize(path).map_err(|error| {
+        let path: PathBuf = path.components().collect();
+        io::Error::new(
+            error.kind(),
+            format!("cannot use {} as {role}: {error}", path.display()),
+        )
+    })
+}
+
+fn find_srt() -> io::Result<PathBuf> {
+    let beside = env::current_exe().ok().map(|own| own.with_file_name("srt"));
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = env::split_paths(&path).filter(|folder| folder.is_absolute());
+    let mut candidates = beside
+        .into_iter()
+        .chain(folders.map(|folder| folder.join("srt")));
+    let runs = |path: &PathBuf| path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok();
+    candidates.find(runs).ok_or_else(|| {
+        let problem = "cannot find srt beside this program or on PATH; install it, or name it with Builder::srt";
+        io::Error::new(io::ErrorKind::NotFound, problem)
+    })
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Builder");
+        fields
+            .field("workspace", &self.workspace)
+            .field("srt", &self.srt)
+            .finish_non_exhaustive()
+    }
+}

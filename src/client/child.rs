@@ -1,0 +1,129 @@
+//! A command that is running in a sandbox, and what it leaves.
+
+use std::io;
+use std::process::{self, ChildStderr, ChildStdin, ChildStdout, ExitStatus};
+use std::sync::{Arc, mpsc};
+
+use srt_protocol::events::{Event, Summary};
+
+use super::link::Link;
+
+/// How many different refusals an annotation names.
+const ANNOTATED: usize = 20;
+
+/// A running command. As with [`std::process::Child`], dropping it leaves the command running.
+#[derive(Debug)]
+pub struct Child {
+    /// The command's input, if it was piped.
+    pub stdin: Option<ChildStdin>,
+    /// Its output, if it was piped.
+    pub stdout: Option<ChildStdout>,
+    /// Its error output, if it was piped.
+    pub stderr: Option<ChildStderr>,
+    process: process::Child,
+    link: Arc<Link>,
+}
+
+/// How a command ended.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Output {
+    /// The command's exit code, or 128 plus its signal; 124 after a time-out, 125 if the sandbox
+    /// could not start, 126 if the program could not be run and 127 if it was not found.
+    pub status: ExitStatus,
+    /// What it wrote to its output.
+    pub stdout: Vec<u8>,
+    /// What it wrote to its error output.
+    pub stderr: Vec<u8>,
+    /// What the sandbox refused it.
+    pub violations: Vec<Event>,
+}
+
+impl Child {
+    pub(super) fn new(mut process: process::Child, link: Arc<Link>) -> Self {
+        Self {
+            stdin: process.stdin.take(),
+            stdout: process.stdout.take(),
+            stderr: process.stderr.take(),
+            process,
+            link,
+        }
+    }
+
+    /// The id of the `srt` process, which passes signals on to the command.
+    pub fn id(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// Ends the command and everything that it started.
+    pub fn kill(&mut self) -> io::Result<()> {
+        self.process.kill()
+    }
+
+    /// The command's refusals from its start, as they happen. The channel closes when the command
+    /// ends. It holds 1,000 unread events, and later ones are dropped until there is room.
+    pub fn violations(&self) -> mpsc::Receiver<Event> {
+        self.link.subscribe()
+    }
+
+    /// Closes the command's input and waits for its end, and for its last events.
+    pub fn wait(&mut self) -> io::Result<ExitStatus> {
+        drop(self.stdin.take());
+        let status = self.process.wait()?;
+        self.link.wait_until_closed();
+        Ok(status)
+    }
+
+    /// The status, if the command has ended.
+    pub fn try_wait(&mut self) -> io::Result<Option<ExitStatus>> {
+        self.process.try_wait()?.map(|_| self.wait()).transpose()
+    }
+
+    /// Closes the command's input and collects its piped output and its refusals.
+    pub fn wait_with_output(mut self) -> io::Result<Output> {
+        drop(self.stdin);
+        (self.process.stdout, self.process.stderr) = (self.stdout, self.stderr);
+        let output = self.process.wait_with_output()?;
+        self.link.wait_until_closed();
+        Ok(Output {
+            status: output.status,
+            stdout: output.stdout,
+            stderr: output.stderr,
+            violations: self.link.subscribe().into_iter().collect(),
+        })
+    }
+}
+
+/// `stderr`, followed by a `<sandbox_violations>` block that tells a model what was refused and how
+/// to allow it. Without violations the text is unchanged.
+pub fn annotate(stderr: &[u8], violations: &[Event]) -> String {
+    let mut text = String::from_utf8_lossy(stderr).into_owned();
+    let mut summary = Summary::new(ANNOTATED);
+    for event in violations.iter().filter(|event| !event.allowed) {
+        summary.add(event.clone());
+    }
+    if summary.is_empty() {
+        return text;
+    }
+    if !text.is_empty() && !text.ends_with('\n') {
+        text.push('\n');
+    }
+    text + &format!("<sandbox_violations>\n{summary}</sandbox_violations>\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use srt_protocol::events::AuditRecord;
+
+    use super::*;
+
+    #[test]
+    fn the_block_follows_the_text_only_when_something_was_refused() {
+        assert_eq!(annotate(b"failed", &[]), "failed");
+        assert_eq!(
+            annotate(b"failed", &[Event::new(AuditRecord::refused_write("/a"))]),
+            "failed\n<sandbox_violations>\n  file-write /a; to allow it, add \"/a\" to \
+             filesystem.allowWrite\n</sandbox_violations>\n"
+        );
+    }
+}

@@ -1,0 +1,165 @@
+//! The guard: it judges each call that could change a file or open a connection, and performs the
+//! allowed ones itself.
+//!
+//! It has one thread, so nothing that the workload does can come between a verdict and its act. A
+//! call that would block is parked and tried again.
+
+#![cfg(target_os = "linux")]
+
+mod caller;
+mod calls;
+mod domain;
+mod files;
+mod filter;
+mod identity;
+mod lookup;
+pub mod nested;
+mod parked;
+mod processes;
+mod procfs;
+mod request;
+pub mod sockets;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use domain::Domain;
+pub use domain::{Setup, Watch};
+pub use filter::{Calls, filter};
+pub use identity::GUARDS_OWN;
+use identity::Identities;
+use nested::Nest;
+use parked::Parked;
+use procfs::Procfs;
+use request::Request;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use srt_protocol::relay::ToGuard;
+use srt_sys::seccomp::Listener;
+
+/// Serves the notifications of any number of filters.
+pub struct Guard {
+    listeners: Vec<Rc<Listener>>,
+    parked: Vec<Parked>,
+    state: State,
+}
+
+/// What outlives one call.
+struct State {
+    calls: Calls,
+    procfs: Procfs,
+    identities: Identities,
+    nest: Nest,
+    files: files::Memory,
+    sockets: sockets::Memory,
+}
+
+impl Guard {
+    /// For a process that has the workload's namespaces and root, and that is neither under its
+    /// Landlock rules nor under [`filter`].
+    pub fn new(setup: Setup, calls: Calls) -> Result<Self> {
+        let state = State {
+            calls,
+            procfs: Procfs::open().context("opening /proc for the guard")?,
+            identities: Identities::own(),
+            nest: Nest::new(Domain::new(setup, calls.shares_namespaces)),
+            files: files::Memory::default(),
+            sockets: sockets::Memory::default(),
+        };
+        Ok(Self {
+            listeners: Vec::new(),
+            parked: Vec::new(),
+            state,
+        })
+    }
+
+    /// Serves one more listener of [`filter`].
+    pub fn adopt(&mut self, listener: OwnedFd) {
+        self.listeners.push(Rc::new(Listener::new(listener)));
+    }
+
+    /// Serves until one of `wake` is readable or closed. It fails if the proxy is gone.
+    pub fn serve(&mut self, wake: &[BorrowedFd<'_>]) -> Result<()> {
+        loop {
+            let domains: Vec<_> = self.state.nest.iter().cloned().collect();
+            let listeners = self.listeners.iter().map(|listener| listener.as_fd());
+            let channels = domains.iter().map(|domain| domain.proxy.as_fd());
+            let all = wake.iter().copied().chain(listeners).chain(channels);
+            let mut polled: Vec<_> = all
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+                .collect();
+            match poll(&mut polled, parked::patience(&self.parked).as_ref()) {
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(errno) => return Err(errno).context("waiting for the workload's calls"),
+            }
+            let ready: Vec<_> = polled.iter().map(PollFd::revents).collect();
+            let (woken, rest) = ready.split_at(wake.len());
+            let (notified, addressed) = rest.split_at(self.listeners.len());
+
+            for (index, events) in notified.iter().enumerate().rev() {
+                if events.contains(PollFlags::IN) {
+                    self.take_call(&Rc::clone(&self.listeners[index]));
+                } else if !events.is_empty() {
+                    self.listeners.remove(index);
+                }
+            }
+            for (domain, _) in domains
+                .iter()
+                .zip(addressed)
+                .filter(|(_, events)| !events.is_empty())
+            {
+                self.take_message(domain)?;
+            }
+            self.parked
+                .retain_mut(|parked| parked.try_again(&mut self.state));
+            if woken.iter().any(|events| !events.is_empty()) {
+                self.state.identities.restore();
+                return Ok(());
+            }
+        }
+    }
+
+    fn take_call(&mut self, listener: &Rc<Listener>) {
+        // It fails if a signal has ended the call in the meantime.
+        if let Ok(notification) = listener.receive() {
+            let has_room = self.parked.len() < parked::MAX;
+            self.parked.extend(Request::serve(
+                listener,
+                notification,
+                &mut self.state,
+                has_room,
+            ));
+        }
+    }
+
+    fn take_message(&mut self, domain: &Domain) -> Result<()> {
+        match domain.proxy.receive() {
+            Ok(Some((ToGuard::Answer { ticket, errno }, _))) => {
+                // A nested sandbox names its own relay, which must be one that it could reach anyway.
+                let listening = &self.state.sockets.listening;
+                let is_astray = |parent: &Rc<Domain>| {
+                    !domain
+                        .relay
+                        .iter()
+                        .all(|relay| listening.is_inside(parent, *relay))
+                };
+                let errno = if domain.parent.as_ref().is_some_and(is_astray) {
+                    libc::EACCES
+                } else {
+                    errno
+                };
+                for parked in &mut self.parked {
+                    parked.hear(domain, &ticket, errno);
+                }
+            }
+            Ok(Some((ToGuard::WantSocket { ipv6 }, _))) => sockets::lend(domain, ipv6),
+            Ok(None) | Err(_) => {
+                ensure!(domain.parent.is_some(), "the proxy is gone");
+                self.state.nest.close(domain);
+                self.parked.retain(|parked| parked.is_in(&self.state.nest));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! The members of a pod, and recognising the network namespace that each arrives with.
+//!
+//! The engine names the namespace of the pod's first container, which by then is an inner one. A
+//! link in the state root leads from its inode to that container, so no annotation is trusted.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::control;
+use super::control::Request;
+use crate::node::Layers;
+use crate::state::{Container, Root};
+
+pub struct Pod {
+    pub owner: String,
+    /// The network rules that the owner started with.
+    pub rules: Value,
+    pub outer: File,
+}
+
+/// Members with equal rules can share a namespace, since neither gains by the other's proxy.
+pub fn rules(layers: &Layers) -> Value {
+    // Which is the profile matters too, since `update` replaces only the other.
+    json!([&layers.profile, &layers.own].map(|layer| layer.as_ref().map(|layer| &layer.network)))
+}
+
+fn link(root: &Path, inode: u64) -> PathBuf {
+    root.join(format!(".network-{inode}"))
+}
+
+pub fn remember(container: &Container, inode: u64) -> Result<()> {
+    let link = link(container.folder.root(), inode);
+    // The inode may have been that of a namespace which has ended.
+    let _ = fs::remove_file(&link);
+    std::os::unix::fs::symlink(&container.record.id, &link)
+        .with_context(|| format!("making {}", link.display()))
+}
+
+pub fn forget(container: &Container) {
+    let link = container
+        .record
+        .inner_network
+        .map(|inode| link(container.folder.root(), inode));
+    if let Some(link) = link
+        .filter(|link| fs::read_link(link).is_ok_and(|id| id == Path::new(&container.record.id)))
+    {
+        let _ = fs::remove_file(link);
+    }
+}
+
+/// A namespace that is not recognised serves as an outer one. If it is an inner one after all, it
+/// leads nowhere.
+pub fn find(root: &Root, namespace: &File) -> Result<Option<Pod>> {
+    let inode = namespace.metadata()?.ino();
+    let Ok(id) = fs::read_link(link(root.path(), inode)) else {
+        return Ok(None);
+    };
+    let Some(owner) = root.find(&id.to_string_lossy())? else {
+        return Ok(None);
+    };
+    // A sidecar that is running holds its inner namespace, so the inode has not been reused.
+    if owner.record.inner_network != Some(inode) || owner.init()?.is_none() {
+        return Ok(None);
+    }
+    let (rules, fds) = control::ask(&owner, &Request::Network, &[])?.receive()?;
+    let outer = fds
+        .into_iter()
+        .next()
+        .context("the pod's sidecar sent no namespace")?
+        .into();
+    Ok(Some(Pod {
+        owner: owner.record.id,
+        rules,
+        outer,
+    }))
+}
+
+/// A pause container has the least weight that there is, so a busy member would starve its proxy.
+pub fn lend_weight(member: &Container, owner: &mut Container) -> Result<()> {
+    let shares = |container: &Container| container.cgroup().ok()?.resources().shares();
+    let lent = match (shares(member), shares(owner)) {
+        (Some(more), Some(own)) if more > own => {
+            owner.set_limits(&serde_json::json!({"cpu": {"shares": more}}))
+        }
+        _ => Ok(()),
+    };
+    owner.unlock();
+    lent
+}

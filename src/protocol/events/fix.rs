@@ -1,0 +1,95 @@
+//! The change of settings that would allow a refused act.
+
+use std::fmt;
+
+use config_translator::policy::files::key::UNPROTECT;
+use config_translator::policy::files::{PROTECTED_NAME, is_kernels};
+use config_translator::policy::git;
+use config_translator::policy::network::SPECIAL_ADDRESS;
+use serde::{Deserialize, Serialize};
+
+use super::{Operation, Rule};
+
+/// One change to the settings.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Fix {
+    /// What to do with the key.
+    pub action: Action,
+    /// The settings key, such as `filesystem.allowWrite`.
+    pub key: String,
+    /// The entry to add or remove, or the JSON text of the value to set.
+    pub value: String,
+}
+
+/// What a [`Fix`] does with its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Action {
+    /// Add an entry to the list.
+    Add,
+    /// Remove an entry from the list.
+    Remove,
+    /// Give the key a value.
+    Set,
+}
+
+impl Fix {
+    /// Nothing for the rules that no setting lifts.
+    pub fn of(operation: Operation, target: &str, rule: &Rule) -> Option<Self> {
+        use Action::{Add, Remove, Set};
+
+        let key = rule.key.as_str();
+        let (action, key, value) = match (key, rule.entry.as_deref()) {
+            ("filesystem.denyRead", Some(entry)) if operation != Operation::FileRead => {
+                (Remove, key, entry)
+            }
+            ("filesystem.allowWrite", _) if is_kernels(target.as_ref()) => return None,
+            ("filesystem.denyRead", _) => (Add, "filesystem.allowRead", target),
+            (
+                "filesystem.allowWrite"
+                | "network.allowedDomains"
+                | "network.allowUnixSockets"
+                | "network.allowRead"
+                | "network.allowWrite",
+                None,
+            ) => (Add, key, target),
+            (
+                "filesystem.denyWrite"
+                | "credentials.files"
+                | "network.deniedDomains"
+                | "network.deniedResolvedAddresses"
+                | "network.denyRead"
+                | "network.denyWrite",
+                Some(entry),
+            ) => (Remove, key, entry),
+            ("network.refuseOpaqueTunnels" | "network.requireHostMatch", _) => (Set, key, "false"),
+            ("network.ambiguousRequestTarget", _) => (Set, key, "\"normalize\""),
+            (SPECIAL_ADDRESS, _) if target.starts_with("localhost:") => {
+                (Add, "network.allowedDomains", target)
+            }
+            // The other entries are folders that lead to protected names.
+            (PROTECTED_NAME, Some(name)) if !name.starts_with('/') => (Add, UNPROTECT, name),
+            _ if key == git::HOOKS.key => (Add, UNPROTECT, ".git/hooks"),
+            _ if key == git::CONFIG.key => (Set, "filesystem.allowGitConfig", "true"),
+            _ => return None,
+        };
+        Some(Self {
+            action,
+            key: key.to_owned(),
+            value: value.to_owned(),
+        })
+    }
+}
+
+impl fmt::Display for Fix {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { key, value, .. } = self;
+        match self.action {
+            Action::Add => write!(f, "add \"{value}\" to {key}"),
+            Action::Remove => write!(f, "remove \"{value}\" from {key}"),
+            Action::Set => write!(f, "set {key} to {value}"),
+        }
+    }
+}

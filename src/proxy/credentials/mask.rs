@@ -1,0 +1,103 @@
+//! Finding the secrets in one variable or file, and putting placeholders in their place.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail};
+use config_translator::settings::{CredentialFile, CredentialVariable, OnNoMatch, Settings};
+use regex_lite::Regex;
+
+use super::secrets::{Reach, Secrets, replace};
+
+/// One entry of `credentials` whose mode is `mask`.
+pub(super) struct Request<'a> {
+    /// Names the entry in messages.
+    pub place: String,
+    extract: Option<&'a str>,
+    on_no_match: OnNoMatch,
+    duplicates: bool,
+    reach: Reach,
+}
+
+pub(super) enum Masked {
+    Text(Vec<u8>),
+    Withheld,
+    Unmatched,
+}
+
+impl<'a> Request<'a> {
+    pub fn for_variable(layer: &Settings, entry: &'a CredentialVariable) -> Self {
+        Self {
+            place: format!("credentials.envVars: {}", entry.name),
+            extract: entry.extract.as_deref(),
+            on_no_match: entry.on_extract_no_match,
+            duplicates: false,
+            reach: Reach::new(layer, entry.inject_hosts.as_deref()),
+        }
+    }
+
+    pub fn for_file(layer: &Settings, entry: &'a CredentialFile) -> Self {
+        Self {
+            place: format!("credentials.files: {}", entry.path),
+            extract: entry.extract.as_deref(),
+            on_no_match: entry.on_extract_no_match,
+            duplicates: entry.mask_duplicates,
+            reach: Reach::new(layer, entry.inject_hosts.as_deref()),
+        }
+    }
+
+    pub fn apply(&self, value: &[u8], secrets: &mut Secrets) -> Result<Masked> {
+        let spans = self.spans(value)?;
+        if spans.is_empty() && self.extract.is_some() {
+            return match self.on_no_match {
+                OnNoMatch::Warn => Ok(Masked::Unmatched),
+                OnNoMatch::Allow => Ok(Masked::Text(value.to_vec())),
+                OnNoMatch::Deny => Ok(Masked::Withheld),
+                OnNoMatch::Error => bail!("extract matches nothing; correct it, or the value"),
+            };
+        }
+        let mut pairs: Vec<(&[u8], Vec<u8>)> = Vec::new();
+        let (mut masked, mut done) = (Vec::new(), 0);
+        for span in spans {
+            masked.extend(&value[done..span.start]);
+            done = span.end;
+            let real = &value[span];
+            if !pairs.iter().any(|(known, _)| *known == real) {
+                pairs.push((real, secrets.keep(real, &self.reach, &self.place)?));
+            }
+            let placeholder = pairs.iter().find(|(known, _)| *known == real);
+            masked.extend(
+                placeholder
+                    .into_iter()
+                    .flat_map(|(_, placeholder)| placeholder),
+            );
+        }
+        masked.extend(&value[done..]);
+        if self.duplicates {
+            // A placeholder maps to itself, so that a short secret is not looked for inside one.
+            let copies = pairs
+                .iter()
+                .map(|(real, placeholder)| (*real, &placeholder[..]));
+            let kept = pairs.iter().map(|(_, own)| (&own[..], &own[..]));
+            masked = replace(&masked, copies.chain(kept)).unwrap_or(masked);
+        }
+        Ok(Masked::Text(masked))
+    }
+
+    fn spans(&self, value: &[u8]) -> Result<Vec<Range<usize>>> {
+        let spans = match self.extract {
+            Some(extract) => {
+                let text = str::from_utf8(value).ok();
+                let text = text.context("extract needs a value in UTF-8")?;
+                let regex = Regex::new(extract)?;
+                let groups = regex.captures_iter(text).filter_map(|found| found.get(1));
+                groups.map(|group| group.range()).collect()
+            }
+            // The newline that ends a file is no part of the token in it.
+            None => {
+                let start = value.len() - value.trim_ascii_start().len();
+                Vec::from_iter(Some(start..start + value.trim_ascii().len()))
+            }
+        };
+        Ok(spans.into_iter().filter(|span| !span.is_empty()).collect())
+    }
+}

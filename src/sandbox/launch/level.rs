@@ -1,0 +1,103 @@
+//! Which protections this host allows, and whether the settings accept fewer than all.
+
+use anyhow::{Result, bail, ensure};
+use config_translator::settings::{Fallback, Settings};
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, getpid, pidfd_getfd, pidfd_open};
+use rustix::thread::{UnshareFlags, set_no_new_privs};
+use srt_guard::nested;
+use srt_sys::filter::Filter;
+
+pub const WEAKER: &str = r#"set "enableWeakerNestedSandbox": true"#;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    /// Namespaces and the guard.
+    Full,
+    /// Namespaces alone, so mounts protect only what exists.
+    Unguarded,
+    /// Landlock, seccomp and the guard, in the host's namespaces.
+    Bare,
+    /// The same inside another sandbox, whose guard serves both.
+    Nested,
+}
+
+/// The host does not let us make namespaces, or use them.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoNamespaces(pub String);
+
+impl Level {
+    /// The level to try first. Only trying shows whether namespaces work.
+    pub fn best(settings: &Settings) -> Result<Self> {
+        refuse_lenient(settings)?;
+        if nested::is_guarded() {
+            return Ok(Self::Nested);
+        }
+        match guard_obstacle() {
+            None => Ok(Self::Full),
+            Some(_) if settings.enable_weaker_nested_sandbox => Ok(Self::Unguarded),
+            Some(obstacle) => bail!(
+                "the guard cannot run: {obstacle}. To run with mounts that protect only the files \
+                 that exist now, {WEAKER}. `srt-runtime doctor` tells more"
+            ),
+        }
+    }
+
+    pub fn without_namespaces(self, settings: &Settings, cause: &NoNamespaces) -> Result<Self> {
+        ensure!(
+            self == Self::Full,
+            "neither the guard nor user namespaces work here ({cause}); see `srt-runtime doctor`"
+        );
+        ensure!(
+            settings.enable_weaker_nested_sandbox,
+            "user namespaces do not work here ({cause}). Where AppArmor restricts them, as on Ubuntu, \
+             install our AppArmor profile. To run without them, {WEAKER}. `srt-runtime doctor` tells more"
+        );
+        Ok(Self::Bare)
+    }
+
+    pub fn has_namespaces(self) -> bool {
+        matches!(self, Self::Full | Self::Unguarded)
+    }
+}
+
+/// Only Seatbelt can start from a profile that allows everything.
+pub fn refuse_lenient(settings: &Settings) -> Result<()> {
+    ensure!(
+        settings.default != Some(Fallback::Allow),
+        r#"default: "allow" works on macOS only; to allow every write, set filesystem.default to "allow""#
+    );
+    Ok(())
+}
+
+/// Why a process started from this one could not have a guard.
+pub fn guard_obstacle() -> Option<&'static str> {
+    let flags =
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    if !srt_sys::seccomp::supports(flags) {
+        Some("it needs seccomp notification as of Linux 5.19")
+    } else if srt_sys::landlock::abi() < 2 {
+        Some("Landlock is off; add it to the kernel's lsm= parameter")
+    } else if srt_sys::seccomp::is_filtered() && try_listening().is_err() {
+        Some("another program already listens to this process's seccomp filters")
+    } else {
+        None
+    }
+}
+
+/// Loads a filter that has a listener. That cannot be undone, so a child does it.
+pub fn try_listening() -> rustix::io::Result<()> {
+    srt_sys::process::attempt(UnshareFlags::empty(), || {
+        set_no_new_privs(true)?;
+        Filter::default().compile().load_with_listener().map(drop)
+    })
+}
+
+/// Whether the guard will be able to take a copy of a caller's descriptor.
+pub fn can_copy_descriptors() -> bool {
+    let own = || pidfd_open(getpid(), PidfdFlags::empty());
+    !srt_sys::seccomp::is_filtered()
+        || own()
+            .and_then(|own| pidfd_getfd(own, 0, PidfdGetfdFlags::empty()))
+            .is_ok()
+}

@@ -1,0 +1,252 @@
+//! The running sandbox's mounts, as the watcher inspects and changes them.
+//!
+//! The watcher's own mount namespace is a copy from before the sandbox's mounts were made, so paths
+//! mean what they do on the host. It visits the sandbox's only to attach a mount. From its own it
+//! may rename and remove what is a mount point in the other.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::{
+    self, AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags,
+    StatxAttributes, StatxFlags,
+};
+use rustix::io::{Errno, Result};
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use crate::launch::mounts::trees::{FilesystemId, filesystem_id};
+use crate::launch::mounts::{mirror, trees};
+
+/// The name under which an entry is made ready, so that it replaces the old one in one step.
+const STAGED: &str = ".srt-staged";
+const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+
+/// Device, inode and time of birth. An inode's number alone is soon used again.
+pub type FileId = (u64, u64, i64, u32);
+
+/// What is at a path.
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    pub id: FileId,
+    pub kind: FileType,
+    pub is_mount: bool,
+}
+
+pub fn status(folder: impl AsFd, name: impl rustix::path::Arg) -> Result<Status> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH | AtFlags::NO_AUTOMOUNT;
+    let found = fs::statx(
+        folder,
+        name,
+        flags,
+        StatxFlags::TYPE | StatxFlags::INO | StatxFlags::BTIME,
+    )?;
+    let device = fs::makedev(found.stx_dev_major, found.stx_dev_minor);
+    Ok(Status {
+        id: (
+            device,
+            found.stx_ino,
+            found.stx_btime.tv_sec,
+            found.stx_btime.tv_nsec,
+        ),
+        kind: FileType::from_raw_mode(found.stx_mode.into()),
+        is_mount: found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+    })
+}
+
+pub struct View {
+    outside: OwnedFd,
+    inside: OwnedFd,
+    root: OwnedFd,
+    /// The filesystems that only we can write. Nothing is ever made on any other.
+    own: Vec<FilesystemId>,
+}
+
+fn enter(namespace: BorrowedFd<'_>) -> Result<()> {
+    move_into_link_name_space(namespace, Some(LinkNameSpaceType::Mount))
+}
+
+impl View {
+    /// It leaves this process in `outside`.
+    pub fn new(outside: OwnedFd, inside: OwnedFd, own: Vec<FilesystemId>) -> Result<Self> {
+        enter(inside.as_fd())?;
+        let root = fs::open("/", HANDLE, Mode::empty())?;
+        enter(outside.as_fd())?;
+        Ok(Self {
+            outside,
+            inside,
+            root,
+            own,
+        })
+    }
+
+    /// Runs `act` in the sandbox's mount namespace.
+    pub fn visit<T, E: From<Errno>>(
+        &self,
+        act: impl FnOnce() -> std::result::Result<T, E>,
+    ) -> std::result::Result<T, E> {
+        enter(self.inside.as_fd())?;
+        let result = act();
+        // From the wrong side every mask would look like the file that it hides.
+        enter(self.outside.as_fd()).unwrap_or_else(|_| srt_sys::process::exit(1));
+        result
+    }
+
+    /// A handle on what the workload finds at `path`, which has no symlink on the way.
+    pub fn open(&self, path: &Path) -> Result<OwnedFd> {
+        let path = Path::new(".").join(path.strip_prefix("/").unwrap_or(path));
+        fs::openat2(
+            &self.root,
+            path,
+            HANDLE | OFlags::NOFOLLOW,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        )
+    }
+
+    pub fn status(&self, path: &Path) -> Result<Status> {
+        status(self.open(path)?, "")
+    }
+
+    pub fn is_own(&self, file: &OwnedFd) -> bool {
+        filesystem_id(file).is_ok_and(|id| self.own.contains(&id))
+    }
+
+    pub fn is_read_only(&self, path: &Path) -> bool {
+        let found = self.open(path).and_then(fs::fstatvfs);
+        found.is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY))
+    }
+
+    /// Whether something of ours stands in for the host's file at `path`.
+    pub fn is_masked(&self, path: &Path) -> Result<bool> {
+        let real = status(CWD, path)?;
+        Ok(self.status(path).is_ok_and(|seen| {
+            seen.is_mount && (seen.id != real.id || seen.kind == FileType::CharacterDevice)
+        }))
+    }
+
+    /// A handle through which `folder` can be changed, if it is ours.
+    pub fn writable(&self, folder: &OwnedFd) -> Result<Option<OwnedFd>> {
+        if !self.is_own(folder) {
+            return Ok(None);
+        }
+        let how = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_EMPTY_PATH;
+        let copy = self.visit(|| open_tree(folder, "", how))?;
+        srt_sys::mount::make_writable(copy.as_fd())?;
+        Ok(Some(copy))
+    }
+
+    /// The folder at `path`. In a filesystem of ours it is made if need be, like the one above it.
+    fn make_folder(&self, path: &Path) -> Result<OwnedFd> {
+        match (self.open(path), path.parent().zip(path.file_name())) {
+            (Err(Errno::NOENT), Some((above, name))) => {
+                let above = self
+                    .writable(&self.make_folder(above)?)?
+                    .ok_or(Errno::NOENT)?;
+                fs::mkdirat(
+                    &above,
+                    name,
+                    Mode::from_raw_mode(fs::fstat(&above)?.st_mode),
+                )?;
+                self.open(path)
+            }
+            (found, _) => found,
+        }
+    }
+
+    /// Attaches a tmpfs that we go on to furnish, read-only.
+    pub fn attach_own(&mut self, tree: &OwnedFd, at: &Path) -> Result<()> {
+        srt_sys::mount::restrict(
+            tree.as_fd(),
+            rustix::mount::MountAttrFlags::MOUNT_ATTR_RDONLY,
+            false,
+        )?;
+        self.attach(tree, at)?;
+        self.own.push(filesystem_id(tree)?);
+        Ok(())
+    }
+
+    /// Shows `tree` at `at`. In a folder of ours it takes the place of what was there.
+    pub fn attach(&self, tree: &OwnedFd, at: &Path) -> Result<()> {
+        let (folder, name) = at.parent().zip(at.file_name()).ok_or(Errno::INVAL)?;
+        let (folder, kind) = (self.make_folder(folder)?, status(tree, "")?.kind);
+        let is_vacant = status(&folder, name).is_ok_and(|seen| !seen.is_mount && seen.kind == kind);
+        let writable = if is_vacant {
+            None
+        } else {
+            self.writable(&folder)?
+        };
+        let Some(writable) = writable else {
+            let target = self.open(at)?;
+            // The host has put a symlink there, which is followed afresh.
+            if status(&target, "")?.kind == FileType::Symlink {
+                return Err(Errno::LOOP);
+            }
+            return self.visit(|| trees::move_onto(tree, &target));
+        };
+        let _ = remove(&writable, STAGED.as_ref());
+        mirror::make_placeholder(&writable, STAGED.as_ref(), kind)?;
+        self.visit(|| {
+            move_mount(
+                tree,
+                "",
+                &folder,
+                STAGED,
+                MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
+            )
+        })?;
+        commit(&writable, name)
+    }
+
+    /// Makes `at` a symlink to `target`, if it is in a folder of ours.
+    pub fn symlink(&self, target: &Path, at: &Path) -> Result<()> {
+        let (folder, name) = at.parent().zip(at.file_name()).ok_or(Errno::INVAL)?;
+        let folder = self.make_folder(folder)?;
+        let present = fs::readlinkat(&folder, name, Vec::new());
+        if present.is_ok_and(|present| present.as_bytes() == target.as_os_str().as_bytes()) {
+            return Ok(());
+        }
+        let Some(writable) = self.writable(&folder)? else {
+            return Ok(());
+        };
+        let _ = remove(&writable, STAGED.as_ref());
+        fs::symlinkat(target, &writable, STAGED)?;
+        commit(&writable, name)
+    }
+
+    /// The names in a folder of ours.
+    pub fn names(&self, folder: &OwnedFd) -> Result<Vec<OsString>> {
+        let listing = fs::openat(
+            folder,
+            ".",
+            OFlags::DIRECTORY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?;
+        let names = Dir::new(listing)?
+            .flatten()
+            .map(|entry| OsStr::from_bytes(entry.file_name().to_bytes()).to_owned());
+        Ok(names.filter(|name| name != "." && name != "..").collect())
+    }
+}
+
+fn commit(folder: &OwnedFd, name: &OsStr) -> Result<()> {
+    match fs::renameat(folder, STAGED, folder, name) {
+        Err(Errno::ISDIR | Errno::NOTDIR) => {
+            remove(folder, name).and_then(|()| fs::renameat(folder, STAGED, folder, name))
+        }
+        other => other,
+    }
+}
+
+/// The kernel detaches what is mounted there in one piece, so whoever is still inside finds every
+/// mask in place. Unmounting would take the masks off.
+pub fn remove(folder: &OwnedFd, name: &OsStr) -> Result<()> {
+    match fs::unlinkat(folder, name, AtFlags::empty()) {
+        Err(Errno::ISDIR) => fs::unlinkat(folder, name, AtFlags::REMOVEDIR),
+        other => other,
+    }
+}

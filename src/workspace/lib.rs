@@ -1,0 +1,10 @@
+//! What is kept for a project between runs.
+
+mod caches;
+pub mod sources;
+mod store;
+mod tree;
+mod warm;
+
+pub use caches::{Provision, point_tools, recall_caches};
+pub use store::{Project, cache_context};

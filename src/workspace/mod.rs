@@ -1,9 +1,0 @@
-//! What is kept for a project between runs.
-
-mod caches;
-mod store;
-mod tree;
-mod warm;
-
-pub use caches::{Provision, point_tools, recall_caches};
-pub use store::{Project, cache_context};
