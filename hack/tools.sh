@@ -12,10 +12,11 @@ chmod 755 "$cache"
 export SRT_TEST_PATH=$cache/conda/bin
 export SRT_TEST_REFERENCE=$cache/reference/node_modules/@anthropic-ai/sandbox-runtime
 
-# Each line of the given lists is "apt PACKAGE [PROGRAM]" or "conda PACKAGE". An apt package is left
-# out if its PROGRAM is already on the system's PATH from elsewhere.
+# Each line of the given lists is "apt PACKAGE [PROGRAM]", "conda PACKAGE", "conda-apart PACKAGE" or
+# "npm PACKAGE". An apt package is left out if its PROGRAM is already on the system's PATH from
+# elsewhere. The last two kinds stay off SRT_TEST_PATH, where they would hide the system's programs.
 install_needs() {
-    local kind package program from_apt=() from_conda=()
+    local kind package program from_apt=() from_conda=() apart=() from_npm=()
     while read -r kind package program; do
         case $kind in
         apt)
@@ -23,10 +24,14 @@ install_needs() {
             dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || from_apt+=("$package")
             ;;
         conda) from_conda+=("$package") ;;
+        conda-apart) apart+=("$package") ;;
+        npm) from_npm+=("$package") ;;
         esac
     done < <(sort -u "$@")
     [ ${#from_apt[@]} -eq 0 ] || install_from_apt "${from_apt[@]}"
-    [ ${#from_conda[@]} -eq 0 ] || install_from_conda "${from_conda[@]}"
+    [ ${#from_conda[@]} -eq 0 ] || install_from_conda conda "${from_conda[@]}"
+    [ ${#apart[@]} -eq 0 ] || install_from_conda apart "${apart[@]}"
+    [ ${#from_npm[@]} -eq 0 ] || install_from_npm "${from_npm[@]}"
 }
 
 install_from_apt() {
@@ -42,9 +47,10 @@ install_from_apt() {
 }
 
 install_from_conda() {
-    local package verb=create missing=()
+    local package prefix=$cache/$1 verb=create missing=()
+    shift
     for package; do
-        grep -qsxF "$package" "$cache/conda/needs" || missing+=("$package")
+        grep -qsxF "$package" "$prefix/needs" || missing+=("$package")
     done
     [ ${#missing[@]} -gt 0 ] || return 0
     if ! command -v micromamba >/dev/null; then
@@ -52,9 +58,16 @@ install_from_conda() {
         return
     fi
     echo "Installing ${missing[*]}" >&2
-    [ ! -d "$cache/conda/conda-meta" ] || verb=install
-    micromamba "$verb" --quiet --yes --prefix "$cache/conda" --channel conda-forge "${missing[@]}"
-    printf '%s\n' "${missing[@]}" >>"$cache/conda/needs"
+    [ ! -d "$prefix/conda-meta" ] || verb=install
+    micromamba "$verb" --quiet --yes --prefix "$prefix" --channel conda-forge "${missing[@]}"
+    printf '%s\n' "${missing[@]}" >>"$prefix/needs"
+}
+
+install_from_npm() {
+    [ "$(cat "$cache/npm/needs" 2>/dev/null)" != "$*" ] && [ -x "$SRT_TEST_PATH/node" ] || return 0
+    echo "Installing $*" >&2
+    PATH=$SRT_TEST_PATH:$PATH npm install --silent --no-fund --no-audit --prefix "$cache/npm" "$@"
+    echo "$*" >"$cache/npm/needs"
 }
 
 # The npm srt, which needs Node 22.

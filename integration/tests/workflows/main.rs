@@ -1,0 +1,6 @@
+//! Real tools' workflows, run outside and then inside. Exit status, output and tree must agree.
+#![cfg(target_os = "linux")]
+
+mod known;
+mod programs;
+mod workflow;
