@@ -14,9 +14,13 @@ impl MountPlan {
     /// This plan with the caches of `files` in it.
     pub(super) fn with_caches(mut self, files: &FilePolicy, guarded: bool) -> Self {
         for cache in files.caches().filter(|cache| cache.is_mounted) {
-            self.mounts.retain_mut(|mount| suit(mount, cache));
             if let Some(source) = cache.source() {
+                self.mounts.retain_mut(|mount| suit(mount, cache));
                 self.add_cache(cache, source, guarded);
+            } else {
+                // The host's stays in view, so what is hidden in it keeps its mask.
+                self.mounts
+                    .retain(|mount| !(cache.replaces(mount.destination()) && has(mount, "rw")));
             }
             self.mounts
                 .sort_by(|a, b| a.destination().cmp(b.destination()));

@@ -119,6 +119,8 @@ fn covers(
     };
     let mut mirrors = is_read_only.map_or_else(BTreeMap::new, |is_read_only| {
         mirrors::list(files, home.as_deref(), |folder| match access(folder) {
+            // A mirror there would show the host's cache in place of the project's.
+            _ if files.caches().any(|cache| cache.replaces(folder)) => false,
             Access::ReadOnly => true,
             Access::Writable => !files.is_private(folder) && is_read_only(folder),
             _ => false,

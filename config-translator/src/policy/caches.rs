@@ -86,10 +86,15 @@ impl Cache {
         Some(&self.made.get()?.as_ref()?.source)
     }
 
+    /// Whether the sandbox finds the project's cache at `path`, and not the host's.
+    pub fn replaces(&self, path: &Path) -> bool {
+        let is_shared = || self.shared.iter().any(|shared| path.starts_with(shared));
+        self.is_mounted && path.starts_with(&self.path) && !is_shared()
+    }
+
     /// The verdict on a change to `path`, if that is inside this cache's mount.
     pub(super) fn may_change(&self, path: &Path) -> Option<Verdict> {
-        let is_shared = || self.shared.iter().any(|shared| path.starts_with(shared));
-        if !self.is_mounted || !path.starts_with(&self.path) || is_shared() {
+        if !self.replaces(path) {
             return None;
         }
         // The mount comes off if the host removes its folder, and the path is then the host's.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use integration::hosts::with_internet;
 use integration::{Run, Scene, Talk, User, descendants, each_user, eventually, is_alive, require};
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 fn rounds(usual: u64) -> u64 {
@@ -14,7 +14,12 @@ fn rounds(usual: u64) -> u64 {
 #[test]
 fn no_process_survives_srt_its_guard_or_its_command() {
     each_user(|scene| {
-        for victim in 0..3 {
+        for (victim, code) in [
+            ("srt", None),
+            ("sandbox-init", Some(125)),
+            ("sandbox-watcher", Some(125)),
+            ("sh", Some(137)),
+        ] {
             let mut running = Talk::start(scene.srt().args([
                 "sh",
                 "-c",
@@ -22,9 +27,12 @@ fn no_process_survives_srt_its_guard_or_its_command() {
             ]));
             assert_eq!(running.hear(), "ready");
             let all = [vec![running.pid()], descendants(running.pid())].concat();
-            assert_eq!(all.len(), 4);
-            kill_process(all[victim], Signal::KILL).unwrap();
-            assert_eq!(running.end(), [None, Some(125), Some(137)][victim]);
+            assert_eq!(all.len(), 5);
+            let name = |pid: &Pid| std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap();
+            let find = || all.iter().copied().find(|pid| name(pid).trim_end() == victim);
+            eventually("it has its name", || find().is_some());
+            kill_process(find().unwrap(), Signal::KILL).unwrap();
+            assert_eq!(running.end(), code, "{victim}");
             eventually("all are gone", || !all.iter().any(|pid| is_alive(*pid)));
             assert!(!scene.has("late"));
         }

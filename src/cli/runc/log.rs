@@ -78,7 +78,7 @@ impl<S: Subscriber> Layer<S> for Log {
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
         // Other crates log errors that we go on to handle.
         self.debug
-            || (metadata.target().starts_with("srt_runtime") && *metadata.level() <= Level::WARN)
+            || (metadata.target().starts_with("srt_") && *metadata.level() <= Level::WARN)
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
