@@ -29,6 +29,10 @@ impl Shell {
             .hear()
     }
 
+    fn can(&mut self, act: &str) -> bool {
+        self.ask(&format!("{act} && echo done")).ends_with("done")
+    }
+
     /// Waits until no file of `paths` shows a secret, though the host has one in each.
     #[track_caller]
     fn loses_sight_of(&mut self, scene: &Scene, paths: &str) {
@@ -328,12 +332,58 @@ fn a_bundle_follows_the_host_too() {
 #[test]
 fn a_denial_follows_a_symlink_that_the_host_makes_later() {
     each_user(|scene| {
-        scene.set(json!({"filesystem": {"allowWrite": ["."], "denyWrite": ["locked"], "denyRead": ["key"]}}));
-        scene.start_over("mkdir a b; touch real other; echo secret > a/value");
+        for (open, value) in [("allowWrite", json!(["."])), ("default", json!("allow"))] {
+            scene.set(json!({"filesystem": {
+                open: value, "denyWrite": ["locked", "keys/**/*.pem"], "denyRead": ["key"],
+            }}));
+            scene.start_over(
+                "mkdir -p a b k/in; touch real other k/in/x.pem; echo secret > a/value",
+            );
+            let mut shell = Shell::inside(scene);
+            assert!(shell.can("truncate -s1 real k/in/x.pem"));
+            let links = "ln -s real locked; ln -s a/value key; ln -s k keys";
+            scene.outside(links).ok();
+            for act in ["truncate -s1 real", "mv a c", "rm k/in/x.pem", "mv k/in in"] {
+                assert!(!shell.can(act), "{act}");
+            }
+            assert!(shell.can("truncate -s1 other k/in/x.txt && mv b c"));
+            shell.loses_sight_of(scene, "a/value");
+            scene.outside("ln -sfn other locked").ok();
+            assert!(!shell.can("truncate -s1 other"));
+        }
+    });
+}
+
+#[test]
+fn what_a_pattern_hides_through_a_later_symlink_cannot_be_carried_off() {
+    each_user(|scene| {
+        scene.set(json!({"filesystem": {"allowWrite": ["."], "denyRead": ["**/.env"]}}));
+        scene.start_over("mkdir app a; echo secret > a/value");
         let mut shell = Shell::inside(scene);
-        scene.outside("ln -s real locked; ln -s a/value key").ok();
+        assert!(shell.can("mv a b && mv b a"));
+        scene.outside("ln -s ../a/value app/.env").ok();
+        assert!(!shell.can("mv a b"));
         shell.loses_sight_of(scene, "a/value");
-        shell.sees("for act in 'truncate -s1 real' 'truncate -s1 other' 'mv a c && mv c a' 'mv b c && mv c b'; do sh -c \"$act\" && echo yes || echo no; done", "no yes no yes");
+    });
+}
+
+#[test]
+fn without_namespaces_what_the_host_makes_later_is_refused() {
+    each_user(|scene| {
+        scene.set(json!({
+            "filesystem": {"allowWrite": ["."], "denyRead": ["**/.env", "~/key"]},
+            "enableWeakerNestedSandbox": true,
+        }));
+        scene.start_over("mkdir a");
+        let mut bare = scene.command("probe");
+        bare.args("under no-namespaces srt -q -s ../settings.json sh".split(' '));
+        let mut shell = Shell::start(bare);
+        scene.outside("echo secret | tee a/.env ~/key a/open").ok();
+        assert_eq!(shell.ask("cat a/.env ~/key"), "");
+        assert_eq!(shell.ask("cat a/open"), "secret");
+        // openat2, with RESOLVE_NO_SYMLINKS.
+        let open = |path| format!("probe call 437 -100 {path} words:0,0,4 24");
+        assert!(shell.can(&open("a/open")) && !shell.can(&open("a/.env")));
     });
 }
 

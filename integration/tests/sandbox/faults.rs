@@ -29,7 +29,11 @@ fn no_process_survives_srt_its_guard_or_its_command() {
             let all = [vec![running.pid()], descendants(running.pid())].concat();
             assert_eq!(all.len(), 5);
             let name = |pid: &Pid| std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap();
-            let find = || all.iter().copied().find(|pid| name(pid).trim_end() == victim);
+            let find = || {
+                all.iter()
+                    .copied()
+                    .find(|pid| name(pid).trim_end() == victim)
+            };
             eventually("it has its name", || find().is_some());
             kill_process(find().unwrap(), Signal::KILL).unwrap();
             assert_eq!(running.end(), code, "{victim}");

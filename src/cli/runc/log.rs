@@ -77,8 +77,7 @@ impl Log {
 impl<S: Subscriber> Layer<S> for Log {
     fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, S>) -> bool {
         // Other crates log errors that we go on to handle.
-        self.debug
-            || (metadata.target().starts_with("srt_") && *metadata.level() <= Level::WARN)
+        self.debug || (metadata.target().starts_with("srt_") && *metadata.level() <= Level::WARN)
     }
 
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {

@@ -97,7 +97,7 @@ impl Request<'_> {
             return Ok(Reply::Resume);
         }
         if !writes && !flags.contains(OFlags::CREATE) {
-            return Ok(self.open_for_reading(at, flags, resolve));
+            return self.open_for_reading(at, flags, resolve);
         }
         // Kernels differ on this pair, and they look at the flags before the path.
         if flags.contains(OFlags::CREATE | OFlags::DIRECTORY)
@@ -132,7 +132,7 @@ impl Request<'_> {
             End::Entry(_, Some(_)) if exclusive => Err(Errno::EXIST),
             End::Entry(_, None) if !flags.contains(OFlags::CREATE) => Err(Errno::NOENT),
             End::Entry(_, Some(_)) | End::Held(_) if !writes => {
-                Ok(self.open_for_reading(at, flags, resolve))
+                self.open_for_reading(at, flags, resolve)
             }
             End::Entry(entry, status) => self.open_entry(entry, status.as_ref(), flags, mode),
             End::Held(object) => self.open_held(object, flags),
@@ -260,7 +260,7 @@ impl Request<'_> {
     }
 
     /// The kernel resolves a path under `openat2`'s restrictions.
-    fn entry_within(
+    pub(super) fn entry_within(
         &mut self,
         fd: i32,
         text: &[u8],

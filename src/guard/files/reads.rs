@@ -3,11 +3,11 @@
 use std::ffi::OsStr;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use config_translator::policy::files::{is_kernels, resolve};
-use rustix::fs::{AtFlags, FileType, OFlags};
-use rustix::io::Errno;
+use rustix::fs::{AtFlags, FileType, OFlags, ResolveFlags};
+use rustix::io::{Errno, Result};
 use srt_protocol::events::Operation;
 
 use super::Opening;
@@ -16,14 +16,27 @@ use crate::lookup::kind;
 use crate::request::{Reply, Request};
 
 impl Request<'_> {
-    pub(super) fn open_for_reading(&mut self, at: At, flags: OFlags, resolve: u32) -> Reply {
-        let watched = self.state.calls.reads && resolve == 0;
+    pub(super) fn open_for_reading(
+        &mut self,
+        at: At,
+        flags: OFlags,
+        resolve: u32,
+    ) -> Result<Reply> {
+        let watched = self.state.calls.reads && (resolve == 0 || self.domain.shares_namespaces);
         let Some(text) = watched
             .then(|| self.caller.read_path(at.path).ok())
             .flatten()
         else {
-            return Reply::Resume;
+            return Ok(Reply::Resume);
         };
+        if resolve != 0 {
+            let follows = !flags.contains(OFlags::NOFOLLOW);
+            let resolve = ResolveFlags::from_bits_retain(resolve.into());
+            if let Ok(entry) = self.entry_within(at.fd, &text, follows, resolve) {
+                self.permit_read(&entry.path)?;
+            }
+            return Ok(Reply::Resume);
+        }
         let follow = if flags.contains(OFlags::NOFOLLOW) {
             AtFlags::SYMLINK_NOFOLLOW
         } else {
@@ -33,20 +46,18 @@ impl Request<'_> {
             Ok(object) => object,
             Err(errno) => {
                 self.report_hidden(Operation::FileRead, at.fd, &text, errno);
-                return Reply::Resume;
+                return Ok(Reply::Resume);
             }
         };
         let Some(path) = &object.path else {
-            return Reply::Resume;
+            return Ok(Reply::Resume);
         };
-        let verdict = self.domain.policy.files.may_read(path);
         let is_plain = matches!(
             kind(&object.status),
             FileType::RegularFile | FileType::Directory
         );
-        if !verdict.allowed {
-            self.report(Operation::FileRead, path, &verdict);
-        } else if self.state.calls.opens_for_reading
+        if self.permit_read(path)?
+            && self.state.calls.opens_for_reading
             && is_plain
             && !is_kernels(path)
             && self.confirm().is_ok()
@@ -56,9 +67,22 @@ impl Request<'_> {
                 flags,
             }
             .attempt()
-            .unwrap_or(Reply::Resume);
+            .or(Ok(Reply::Resume));
         }
-        Reply::Resume
+        Ok(Reply::Resume)
+    }
+
+    /// Says whether `path` may be read. Without mounts a denial is an error, since Landlock knows
+    /// only the files that were there at the start.
+    fn permit_read(&self, path: &Path) -> Result<bool> {
+        let verdict = self.domain.policy.files.may_read(path);
+        if !verdict.allowed {
+            self.report(Operation::FileRead, path, &verdict);
+            if self.domain.shares_namespaces {
+                return Err(Errno::ACCESS);
+            }
+        }
+        Ok(verdict.allowed)
     }
 
     /// A lookup inside a hidden folder fails before there is a path to judge.

@@ -34,6 +34,12 @@ pub(super) fn configure(variables: &mut Variables, safe: &[String], around: &Sur
     }
 }
 
+/// git stops looking for a repository where the device changes, as it does at each mirror.
+pub(super) fn cross_mirrors(variables: &mut Variables) {
+    let name = "GIT_DISCOVERY_ACROSS_FILESYSTEM".into();
+    variables.entry(name).or_insert_with(|| "1".into());
+}
+
 /// Renumbers the pairs that `GIT_CONFIG_COUNT` counts. git stops if a part of one was withheld.
 fn close_gaps(variables: &mut Variables) {
     let stated = get(variables, "GIT_CONFIG_COUNT").and_then(|count| count.parse().ok());

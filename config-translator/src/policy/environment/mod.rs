@@ -76,6 +76,8 @@ pub struct EnvironmentPolicy {
     masked: BTreeSet<String>,
     set: BTreeMap<String, String>,
     safe_directories: Vec<String>,
+    /// Something is hidden or masked, so the folders on the way to it may be mirrors.
+    has_mirrors: bool,
 }
 
 impl EnvironmentPolicy {
@@ -105,6 +107,10 @@ impl EnvironmentPolicy {
             }
             policy.masked.extend(masked);
             policy.set.extend(rules.set.clone());
+            let mut files = settings.filesystem.iter().filter(|files| !files.disabled);
+            let hides = files.any(|files| !files.deny_read.is_empty());
+            policy.has_mirrors |=
+                cfg!(target_os = "linux") && (hides || !settings.credentials.files.is_empty());
             let safe = &settings.git.safe_directories;
             policy.safe_directories.extend_from_slice(safe);
         }
@@ -149,6 +155,9 @@ impl EnvironmentPolicy {
             .unwrap_or(PRIVATE_TEMP);
         for (name, value) in &self.set {
             set(&mut variables, name, value.replace(PRIVATE_TEMP, temp));
+        }
+        if self.has_mirrors {
+            git::cross_mirrors(&mut variables);
         }
         git::configure(&mut variables, &self.safe_directories, surroundings);
         variables.into_iter().collect()

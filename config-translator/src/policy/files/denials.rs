@@ -30,6 +30,17 @@ pub(super) enum Effect {
     Freeze,
 }
 
+/// An entry that hides, masks or freezes.
+pub(in crate::policy) struct Denial<'a> {
+    /// As far as its first wildcard, with its symlinks still in it.
+    pub written: &'a Path,
+    /// Where that led when the policy last followed it.
+    pub at: &'a Resolved,
+    /// The rest.
+    pub pattern: Option<&'a str>,
+    pub rule: &'a Rule,
+}
+
 /// Where the read patterns were looked for, so that the same places can be watched.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Scanned {
@@ -223,6 +234,16 @@ impl FilePolicy {
             }
         }
         has_changed
+    }
+
+    pub(in crate::policy) fn denials(&self) -> impl Iterator<Item = Denial<'_>> {
+        let entries = self.layers.iter().flat_map(|layer| &layer.denials);
+        entries.map(|(placed, _)| Denial {
+            written: &placed.written,
+            at: &placed.at,
+            pattern: placed.pattern.as_deref(),
+            rule: &placed.rule,
+        })
     }
 
     /// Hides `path`, and whatever it leads to from now on. Returns whether that is new.

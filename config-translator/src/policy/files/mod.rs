@@ -26,6 +26,7 @@ use std::path::Path;
 pub use catalog::{ProtectedName, protected_name, protected_names};
 pub use change::Change;
 pub use copies::looks_temporary;
+pub(super) use denials::Denial;
 pub use denials::Scanned;
 pub use existing::{links_in, protected_behind_links, protected_in};
 pub use expand::{Match, Scanner, existing_matches};

@@ -16,7 +16,7 @@ const MAX_PATTERN_BYTES: usize = 512;
 #[derive(Clone, Debug)]
 pub(super) struct Placed {
     /// Absolute, with its symlinks still in it.
-    written: PathBuf,
+    pub written: PathBuf,
     pub at: Resolved,
     pub pattern: Option<String>,
     pub rule: Rule,

@@ -25,6 +25,8 @@ const UNWATCHED_FACTOR: u32 = 10;
 pub(super) const MAX_FOUND: usize = 3 << 20;
 /// Stands for git's global configuration among the folders.
 pub(super) const GLOBAL: &str = "";
+/// Stands likewise for the settings' denials. It is relative, as no folder is.
+pub(super) const DENIALS: &str = "denials";
 const SUBMODULE: &str = "\0";
 const PATH_MAX: usize = 4096;
 
@@ -80,6 +82,7 @@ impl PathCache {
         self.due.is_empty()
             && self.unsearched.as_ref().is_some_and(Vec::is_empty)
             && self.is_fresh(Path::new(GLOBAL), now)
+            && self.is_fresh(Path::new(DENIALS), now)
             && folders_above(path).all(|folder| self.is_fresh(folder, now))
     }
 
@@ -92,7 +95,8 @@ impl PathCache {
                 .extend(host.files.protected_roots().map(Path::to_owned));
         }
         self.search(host);
-        let stale = folders_above(path).filter(|at| !self.is_fresh(at, now));
+        let bearing = folders_above(path).chain([Path::new(DENIALS)]);
+        let stale = bearing.filter(|at| !self.is_fresh(at, now));
         self.due
             .extend(stale.map(Path::to_owned).collect::<Vec<_>>());
         let mut done = BTreeSet::new();
@@ -142,7 +146,8 @@ impl PathCache {
             false => Some(folder.to_owned()),
         };
         let is_guarded = |at: &PathBuf| {
-            files.protected_roots().next().is_some() && !(at.is_absolute() && files.is_private(at))
+            let is_private = at.is_absolute() && files.is_private(at);
+            at == Path::new(DENIALS) || (files.protected_roots().next().is_some() && !is_private)
         };
         let Some(owner) = owner.filter(is_guarded) else {
             self.owners.remove(folder);
@@ -277,7 +282,9 @@ impl PathCache {
                 list.push(path.to_owned());
             }
         }
-        if is_dot_git(path) || protected_name(path).is_some() {
+        let is_hidden_link =
+            || !is_folder && files.hides() && !files.may_read(path).allowed && path.is_symlink();
+        if is_dot_git(path) || protected_name(path).is_some() || is_hidden_link() {
             let parts = protected_name(path).map_or(1, |name| name.split('/').count());
             path.ancestors()
                 .nth(parts)
@@ -297,9 +304,12 @@ impl PathCache {
     /// Whether a finding lies at or beneath `folder`, or was made there.
     pub fn has_beneath(&self, folder: &Path) -> bool {
         let folded = fold(folder.as_os_str());
+        let is_beneath = |one: &Finding| {
+            is_within(&one.folded, &folded)
+                || matches!(&one.reach, Reach::Matching(glob) if glob.reaches_beneath(folder))
+        };
         self.found.iter().any(|(origin, found)| {
-            (!found.is_empty() && origin.starts_with(folder))
-                || found.iter().any(|one| is_within(&one.folded, &folded))
+            (!found.is_empty() && origin.starts_with(folder)) || found.iter().any(is_beneath)
         })
     }
 
@@ -343,6 +353,7 @@ impl PathCache {
             };
             let applies = match &finding.reach {
                 Reach::Whole => is_within(&folded, &finding.folded),
+                Reach::Matching(glob) => glob.deepest(path).is_some(),
                 Reach::AllBut(cause) => {
                     let mends = matches!(change, Change::Remove | Change::Attributes(_));
                     is_within(&folded, &finding.folded) && !(mends && path.starts_with(cause))

@@ -1,5 +1,6 @@
 //! The scanner: it finds the files that one folder's repository and protected names lead to.
 
+mod denials;
 mod host;
 mod repositories;
 
@@ -8,10 +9,12 @@ use std::path::{Path, PathBuf};
 
 pub use host::{Host, Interest};
 
-use super::cache::{GLOBAL, MAX_FOUND, weight};
+use super::cache::{DENIALS, GLOBAL, MAX_FOUND, weight};
 use super::{CONFIG, gitfile_path};
 use crate::policy::Rule;
-use crate::policy::files::{PROTECTED_NAME, fold, protected_behind_links, protected_in, resolve};
+use crate::policy::files::{
+    Glob, PROTECTED_NAME, fold, protected_behind_links, protected_in, resolve,
+};
 
 /// A path that is protected because something else leads to it.
 pub struct Finding {
@@ -28,6 +31,8 @@ pub struct Finding {
 #[derive(PartialEq, Eq)]
 pub enum Reach {
     Whole,
+    /// What this pattern matches beneath the path.
+    Matching(Glob),
     /// All, but that this part can be removed or given another mode, so that the cause can be mended.
     AllBut(PathBuf),
     /// All, but that what is in a `.git` can be removed.
@@ -90,6 +95,10 @@ impl<'a> Scanner<'a> {
             self.global_config();
             return self.scan;
         }
+        if self.folder == Path::new(DENIALS) {
+            self.denials();
+            return self.scan;
+        }
         let has_names = files.protects_in(self.folder);
         let interest = if has_names {
             Interest::Searched
@@ -99,6 +108,7 @@ impl<'a> Scanner<'a> {
         self.scan.is_watched = (self.host.watch)(self.folder, self.folder, interest);
         if has_names {
             self.names();
+            self.hidden_links();
         }
         if let Some(own) = self.own_repository()
             && (files.guards_hooks() || files.guards_config())
