@@ -57,18 +57,17 @@ impl Builder {
     pub fn build(self) -> Result<Sandbox, Error> {
         let workspace = locate("the workspace", &self.workspace.join("."))?;
         let srt = locate("srt", &self.srt.map_or_else(find_srt, Ok)?)?;
-        let context = sources::context(workspace.clone(), runtime_config_paths());
+        let mut context = sources::context(workspace.clone(), runtime_config_paths());
+        context.programs = srt_workspace::programs::installed_with(&srt);
         let judge = |keys: &Keys| {
             Policy::new(std::slice::from_ref(keys), &context).map_err(Error::settings)
         };
 
         let mut settings = self.settings.keys.expanded();
         let given = judge(&settings)?;
-        // A command that changed either would be free of its rules the next time.
+        // A command that changed the file would be free of its rules the next time.
         let files = settings.filesystem.get_or_insert_default();
-        if given.files.may_write(&srt).allowed {
-            files.deny_write.push(entry(&srt)?);
-        }
+
         match self.settings.file.as_deref().map(entry).transpose()? {
             file if given.network.holds_password() => files.deny_read.extend(file),
             file => files.deny_write.extend(file),

@@ -1,6 +1,7 @@
 //! What is kept for a project between runs.
 
 mod caches;
+pub mod programs;
 pub mod sources;
 mod store;
 mod tree;

@@ -58,6 +58,7 @@ pub fn settings_path(named: Option<&Path>) -> Result<Option<PathBuf>> {
 pub fn context(workspace: PathBuf, files: impl IntoIterator<Item = PathBuf>) -> Context {
     let mut context = Context::new(workspace, std::env::home_dir()).with_own_environment();
     context.caches = crate::cache_context(&context.cwd);
+    context.programs = crate::programs::running();
     context.sources.extend(files);
     // A later run may go by the default file, whichever this one goes by.
     let default = default_file().filter(|file| !context.sources.contains(file));

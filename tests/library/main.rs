@@ -3,6 +3,8 @@
 mod commands;
 mod examples;
 mod network;
+#[cfg(target_os = "linux")]
+mod verdicts;
 
 use std::path::Path;
 

@@ -17,6 +17,8 @@ pub struct Context {
     pub home: Option<PathBuf>,
     /// The files that the policy was read from, or would be next time. None can be written.
     pub sources: Vec<PathBuf>,
+    /// The executables that enforce it. None can be written.
+    pub programs: Vec<PathBuf>,
     /// Files that cannot be read, whatever the settings say.
     pub hidden: Vec<PathBuf>,
     /// Folders that only this sandbox sees, in which anything may be written.
@@ -39,6 +41,7 @@ impl Context {
             cwd,
             home,
             sources: Vec::new(),
+            programs: Vec::new(),
             hidden: Vec::new(),
             private: private.map(PathBuf::from).into(),
             container: false,

@@ -10,6 +10,7 @@ mod live;
 mod loopback;
 mod parents;
 mod presets;
+mod project;
 mod refresh;
 mod requests;
 mod rig;

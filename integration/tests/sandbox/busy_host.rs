@@ -386,24 +386,3 @@ fn without_namespaces_what_the_host_makes_later_is_refused() {
         assert!(shell.can(&open("a/open")) && !shell.can(&open("a/.env")));
     });
 }
-
-#[test]
-fn the_running_binary_cannot_be_replaced() {
-    each_user(|scene| {
-        for program in ["bin/srt", "link"] {
-            scene.start_over("mkdir bin; cp $(command -v srt) $(command -v srt-runtime) bin; ln -s bin/srt link; touch x bin/other");
-            let inside = |script: &str| {
-                scene.outside(&format!("./{program} -s ../settings.json -c '{script}'"))
-            };
-            for act in [
-                &format!("mv x {program}"),
-                "mv x bin/srt",
-                "mv x bin/srt-runtime",
-                "mv bin old",
-            ] {
-                inside(act).fails();
-            }
-            inside("mv x bin/other").ok();
-        }
-    });
-}

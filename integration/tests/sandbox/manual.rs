@@ -36,6 +36,7 @@ fn the_readmes_example_prints_what_it_shows() {
 fn the_commands_of_each_page_run() {
     for (name, ending) in [
         ("docs/files.md", "refused\nrefused"),
+        ("docs/git.md", "refused"),
         ("docs/hosts.md", "nested"),
     ] {
         let script = blocks(&page(name), "sh").collect::<String>();

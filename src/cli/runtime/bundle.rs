@@ -52,6 +52,8 @@ impl Bundle {
         }
         // The project's caches are found, made and mounted when the bundle runs.
         context.caches = Default::default();
+        // So are the programs that run it.
+        context.programs.clear();
         let mut policy = Policy::new(std::slice::from_ref(&settings), &context)?;
         policy.files.expand_reads()?;
 

@@ -1,9 +1,10 @@
 //! `check`: the settings as they will be enforced.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
-use config_translator::policy::files::{PathSet, has_wildcard, key};
+use config_translator::policy::files::{FilePolicy, PathSet, has_wildcard, key};
 use config_translator::settings::{Filesystem, PathEntry, Settings};
 use srt_protocol::events::printable;
 
@@ -30,9 +31,9 @@ pub fn run(source: &Source) -> Result<()> {
                 ..files.clone()
             };
         }
-        if cfg!(target_os = "linux") {
-            note_weak_denials(&layer.deny_read);
-        }
+    }
+    if cfg!(target_os = "linux") {
+        note_weak_denials(&policy.files);
     }
     hide_logins(&mut effective);
     super::print(serde_json::to_string_pretty(&effective)? + "\n")
@@ -63,32 +64,21 @@ fn entries(set: &PathSet, key: &str) -> Vec<PathEntry> {
     literals.chain(globs).collect()
 }
 
-fn note_weak_denials(denied: &PathSet) {
-    let note = |paths: Vec<&Path>, text: &str| {
-        let Some(first) = paths.first() else { return };
-        let first = printable(&first.to_string_lossy());
-        match paths.len() - 1 {
-            0 => eprintln!("note: {first}: {text}"),
-            others => eprintln!("note: {first} and {others} more: {text}"),
-        }
+/// A folder that can be written cannot be a mirror, so there a mask follows the host's change.
+fn note_weak_denials(files: &FilePolicy) {
+    let is_open = |folder: &Path| {
+        let inside = folder.join("srt-check");
+        !files.is_private(folder) && files.may_change(&inside, &|_| false).allowed
     };
-    let listed = || {
-        denied
-            .literals()
-            .filter(|(_, rule)| rule.key == key::DENY_READ)
-            .map(|(path, _)| path)
-    };
-    note(
-        listed().filter(|path| path.is_file()).collect(),
-        "a hidden file comes back into view if the host replaces it during a run; hiding its folder is stronger",
-    );
-    note(
-        listed().filter(|path| !path.exists()).collect(),
-        "a path that is absent at the start is not hidden if the host makes it during a run",
-    );
-    if denied.globs().next().is_some() {
+    let patterns = files.pattern_bases();
+    let folders = files.concealed().filter_map(Path::parent).chain(patterns);
+    for folder in folders
+        .filter(|folder| is_open(folder))
+        .collect::<BTreeSet<_>>()
+    {
         eprintln!(
-            "note: a denyRead pattern hides what it matches at the start, and each start searches for that"
+            "note: {} can be written, so a secret that the host makes or replaces there during a run is in view for an instant; one outside the write roots never is",
+            printable(&folder.to_string_lossy())
         );
     }
 }

@@ -30,6 +30,8 @@ pub struct Registration {
     /// An older release sends none.
     #[serde(default)]
     git: Option<git::Environment>,
+    #[serde(default)]
+    programs: Vec<OsString>,
     pub(super) relay: Vec<SocketAddr>,
     pub(super) watch: Watch,
 }
@@ -68,6 +70,7 @@ impl Registration {
             cwd: context.cwd.clone().into(),
             home: context.home.clone().map(OsString::from),
             sources: names(&context.sources),
+            programs: names(&context.programs),
             hidden: names(&context.hidden),
             private: names(&context.private),
             git: Some(context.git.clone()),
@@ -92,6 +95,7 @@ impl Registration {
         let paths = |names: &[OsString]| names.iter().map(PathBuf::from).collect();
         let mut context = Context {
             sources: paths(&self.sources),
+            programs: paths(&self.programs),
             hidden: paths(&self.hidden),
             private: paths(&self.private),
             ..Context::new(

@@ -56,6 +56,9 @@ pub struct Plan {
     /// The runtime's own folders, which a host bundle would otherwise see.
     state_root: PathBuf,
     node_folder: PathBuf,
+    /// The runtime's executables, which a host bundle must not replace.
+    #[serde(skip)]
+    programs: Vec<PathBuf>,
     /// The certificates that the host trusts, if TLS is to be opened. Only the guard needs them.
     #[serde(skip)]
     roots: String,
@@ -107,6 +110,7 @@ impl Plan {
                 || bundle.namespace(Kind::Network).is_some());
         Ok(Self {
             binds_low_ports: may_bind || layers.profile.is_some(),
+            programs: srt_workspace::programs::running(),
             layers,
             command: bundle
                 .process

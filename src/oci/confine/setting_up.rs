@@ -104,6 +104,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     context.hidden = std::mem::take(&mut prepared.hidden);
     if bundle.is_host() {
         context.hidden.push(plan.state_root.clone());
+        context.programs.clone_from(&plan.programs);
         context
             .sources
             .extend([bundle.folder.join("config.json"), plan.node_folder.clone()]);

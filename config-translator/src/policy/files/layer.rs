@@ -83,6 +83,10 @@ impl Layer {
             let rule = Rule::bare(SETTINGS_FILE);
             layer.add_denial(Placed::literal(&context.cwd.join(source), rule), effect);
         }
+        for program in context.programs.iter().filter(|_| !off) {
+            let placed = Placed::literal(program, Rule::bare(super::OWN_PROGRAM));
+            layer.add_denial(placed, Effect::Freeze);
+        }
         layer.add_grants(settings, files, context)?;
         if !off {
             layer.add_caches(settings, context)?;

@@ -56,6 +56,8 @@ pub mod key {
 pub const PROTECTED_NAME: &str = "protected name";
 /// The built-in rule for the files that the policy comes from.
 pub const SETTINGS_FILE: &str = "settings file";
+/// The built-in rule for `srt` and `srt-runtime` themselves.
+pub const OWN_PROGRAM: &str = "the sandbox's own program";
 /// The built-in rule that opens the temporary folder.
 pub const PRIVATE_FOLDER: &str = "private folder";
 /// The rule that refuses a write which no list names.

@@ -4,6 +4,7 @@
 //! arguments name the parts to run. With none, all are run.
 
 mod engine;
+mod hidden;
 mod memory;
 mod network;
 mod start;
@@ -12,10 +13,11 @@ mod work;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-const PARTS: [(&str, fn()); 7] = [
+const PARTS: [(&str, fn()); 8] = [
     ("start", start::run),
     ("memory", memory::run),
     ("files", work::files),
+    ("hidden", hidden::run),
     ("cargo", work::cargo),
     ("npm", work::npm),
     ("network", network::run),
