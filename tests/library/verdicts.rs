@@ -4,7 +4,8 @@ use serde_json::json;
 
 use crate::{builder, own_scene};
 
-const TREE: &str = "git init -q; git config core.hooksPath .husky/_; git config include.path ../more
+const TREE: &str =
+    "git init -q; git config core.hooksPath .husky/_; git config include.path ../more
     mkdir -p .husky/_ a/b dotfiles; git init -q a; git -C a config core.hooksPath ../own; mkdir own
     touch .husky/pre-commit more x z.key a/b/x a/b/value dotfiles/rc own/pre-push
     ln -s dotfiles/rc .bashrc; ln -s a/b/value .env; ln -s a/b link";
@@ -29,11 +30,22 @@ fn each_answer_is_what_a_command_finds() {
                 (sandbox.may_write(path), r#"echo >> "$0""#),
             ];
             for ((told, act), seen) in questions.into_iter().zip(&mut seen) {
-                let done = sandbox.command("sh").args(["-c", act, path]).output().unwrap();
-                assert_eq!(told.allowed, done.status.success(), "{files}: {act} {path}: {told:?}");
+                let done = sandbox
+                    .command("sh")
+                    .args(["-c", act, path])
+                    .output()
+                    .unwrap();
+                assert_eq!(
+                    told.allowed,
+                    done.status.success(),
+                    "{files}: {act} {path}: {told:?}"
+                );
                 seen[usize::from(told.allowed)] += 1;
             }
         }
     }
-    assert!(seen.as_flattened().iter().all(|count| *count > 2), "{seen:?}");
+    assert!(
+        seen.as_flattened().iter().all(|count| *count > 2),
+        "{seen:?}"
+    );
 }

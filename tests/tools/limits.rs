@@ -99,7 +99,7 @@ fn a_git_config_that_would_swell_in_the_guard_is_refused() {
     scene.outside("git init -q").ok();
     let settings = scene.settings.to_str().unwrap();
     let install = |entries: usize| {
-        let header = format!("[remote \"{}\"]\n", "b".repeat(490));
+        let header = format!("[color \"{}\"]\n", "b".repeat(490));
         scene.write("more", header + &"a\n".repeat(entries));
         let script = "cd .git && rm -f config.lock && cat config ../more > config.lock &&
             mv config.lock config";

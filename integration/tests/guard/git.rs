@@ -314,9 +314,9 @@ for n in range(830):
         for act in ["mkdir ~/own", "touch .git/extra", "touch plain"] {
             scene.inside(act).fails().says("git ");
         }
-        scene
-            .inside("rm .git/modules/1??/config && touch plain ~/plain")
-            .ok();
+        scene.inside("rm .git/modules/1/config").ok();
+        scene.outside("rm .git/modules/???/config").ok();
+        scene.inside("touch plain ~/plain").ok();
         scene.inside("mkdir ~/own").fails();
     });
 }

@@ -41,7 +41,7 @@ fn renaming_a_parent_makes_no_protected_file() {
 #[test]
 fn rewriting_a_config_as_it_is_installed_plants_no_key() {
     each_user(|scene| {
-        scene.outside("git init -q").ok();
+        scene.outside("git init -q; : > .git/config").ok();
         race(scene, "config");
         assert_eq!(scene.read(".git/config"), "[user]\nemail = x\n");
     });

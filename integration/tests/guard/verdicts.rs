@@ -61,7 +61,7 @@ impl Dice {
             format!("(cd {}; {feature}) || :\n", self.pick(&FOLDERS))
         });
         format!(
-            "top=$PWD; mkdir -p a/b c/d/e\n{}",
+            "top=$PWD; mkdir -p a/b c/d/e; touch a/x a/b/x c/d/e/x ~/x\n{}",
             String::from_iter(features)
         )
     }

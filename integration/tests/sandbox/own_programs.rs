@@ -2,7 +2,8 @@
 
 use integration::each_user;
 
-const INSTALL: &str = "mkdir bin links; cp $(command -v srt srt-runtime) bin; ln -s ../bin/srt ../bin/srt-runtime links";
+const INSTALL: &str =
+    "mkdir bin links; cp $(which srt srt-runtime) bin; ln -s ../bin/srt ../bin/srt-runtime links";
 
 /// Each takes the script in `$ACT`.
 const STARTS: [&str; 5] = [
