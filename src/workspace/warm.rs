@@ -92,10 +92,8 @@ impl Warming<'_> {
             rule.is_some_and(|rule| rule.key == "credentials.files")
         });
         // A repository's files do not stand alone.
-        !path.ends_with(".git")
-            && !(path.extension().is_some_and(is_transient) && path.is_file())
-            && !is_masked
-            && self.files.may_read(path).allowed
+        let is_passing = path.extension().is_some_and(is_transient) && path.is_file();
+        !(path.ends_with(".git") || is_passing || is_masked) && self.files.may_read(path).allowed
     }
 
     fn take_file(

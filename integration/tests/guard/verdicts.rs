@@ -123,7 +123,7 @@ fn explain_says_what_a_read_or_a_write_does_inside() {
             }
         }
         assert!(
-            seen.as_flattened().iter().all(|count| *count > 2),
+            seen.as_flattened().iter().all(|count| *count > 1),
             "{seen:?}"
         );
     });

@@ -297,8 +297,8 @@ impl Remounter {
             .iter()
             .filter(|(id, _)| *id == copied.id)
             .collect();
-        let was_moved =
-            !names.is_empty() && !(listed.is_dir() && names.iter().any(|(_, known)| known == path));
+        let is_in_place = listed.is_dir() && names.iter().any(|(_, known)| known == path);
+        let was_moved = !names.is_empty() && !is_in_place;
         if was_moved
             || copied.kind == FileType::Symlink
             || (copied.kind == FileType::Directory) != listed.is_dir()
