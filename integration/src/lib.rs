@@ -4,12 +4,14 @@
 pub mod engines;
 #[cfg(target_os = "linux")]
 pub mod hosts;
+mod lasting;
 mod loopback;
 mod page;
 mod run;
 mod scene;
 mod trial;
 
+pub use lasting::Lasting;
 pub use loopback::echo_server;
 pub use page::blocks;
 pub use run::{Outcome, Run, binary, eventually, require};

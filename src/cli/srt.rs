@@ -10,7 +10,7 @@ use clap::{CommandFactory, Parser};
 use srt_sandbox::launch::run;
 #[cfg(target_os = "macos")]
 use srt_sandbox::macos::run;
-use srt_sandbox::options::{Flags, RunOptions};
+use srt_sandbox::options::Flags;
 
 const FAILURE: u8 = 125;
 
@@ -27,6 +27,9 @@ const FAILURE: u8 = 125;
 struct Arguments {
     #[command(flatten)]
     run_options: Flags,
+    /// Run the command in the sandbox of this name, which runs already
+    #[arg(long = "in", value_name = "NAME", conflicts_with_all = Flags::OF_CREATION)]
+    sandbox: Option<String>,
     /// Say on stderr how the sandbox is built
     #[arg(short, long)]
     debug: bool,
@@ -79,8 +82,39 @@ fn start(arguments: Arguments, is_marked: bool) -> Result<u8> {
     } else if !is_marked && matches!(&words[..], [only] if is_script(only)) {
         words.splice(..0, [shell(), "-c".into()]);
     }
-    ensure!(!words.is_empty(), "no command was given; see srt --help");
-    run(RunOptions::open(&arguments.run_options, &words)?, words)
+    let flags = &arguments.run_options;
+    ensure!(
+        !words.is_empty() || flags.detach || flags.linked,
+        "no command was given; see srt --help"
+    );
+    ensure!(
+        words.is_empty() || !flags.detach,
+        "--detach takes no command; run it with `srt --in NAME` once the sandbox is there"
+    );
+    ensure!(
+        words.is_empty() || flags.idle_timeout.is_none(),
+        "--idle-timeout is for a sandbox that lasts; add --detach"
+    );
+    match arguments.sandbox {
+        Some(name) => run_in(&name, flags, words),
+        None => run(flags, words),
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn run_in(name: &str, flags: &Flags, command: Vec<OsString>) -> Result<u8> {
+    use srt_sandbox::launch::attach;
+    match flags.linked {
+        true => attach::run_for(name, srt_sandbox::options::linked()?),
+        false => attach::run(name, command, flags.timeout, flags.quiet),
+    }
+}
+
+#[cfg(target_os = "macos")]
+fn run_in(_: &str, _: &Flags, _: Vec<OsString>) -> Result<u8> {
+    anyhow::bail!(
+        "--in: Seatbelt confines one command and its children, so a sandbox takes no later command"
+    )
 }
 
 /// Whether one word is a line for the shell, and not the path of a program.

@@ -10,7 +10,9 @@ use rustix::fs::Access;
 use srt_workspace::sources;
 use srt_workspace::sources::runtime_config_paths;
 
-use super::{Callback, Error, Sandbox, Settings, Shared, State};
+use super::callback::Decider;
+use super::lasting::{Lasting, LastingOptions};
+use super::{Answer, Error, Question, Sandbox, Settings, Shared, State};
 
 /// Describes a [`Sandbox`].
 #[must_use]
@@ -18,7 +20,8 @@ pub struct Builder {
     settings: Settings,
     workspace: PathBuf,
     srt: Option<PathBuf>,
-    callback: Option<Callback>,
+    decider: Option<Decider>,
+    lasting: Option<LastingOptions>,
 }
 
 impl Builder {
@@ -27,7 +30,8 @@ impl Builder {
             settings,
             workspace: ".".into(),
             srt: None,
-            callback: None,
+            decider: None,
+            lasting: None,
         }
     }
 
@@ -49,11 +53,39 @@ impl Builder {
     /// It runs on a thread of its own and may block while the connection waits. A command asks one
     /// question at a time, and remembers each answer until the rules change. A panic means no.
     pub fn ask(mut self, callback: impl Fn(&str, u16) -> bool + Send + Sync + 'static) -> Self {
-        self.callback = Some(Arc::new(callback));
+        self.decider = Some(Decider::Hosts(Arc::new(callback)));
         self
     }
 
-    /// Checks the settings. It starts nothing.
+    /// In place of [`Self::ask`]: answers every question that `srt --ask` would put, about files too.
+    pub fn on_question(
+        mut self,
+        callback: impl Fn(&Question) -> Answer + Send + Sync + 'static,
+    ) -> Self {
+        self.decider = Some(Decider::Questions(Arc::new(callback)));
+        self
+    }
+
+    /// Linux: the commands share processes, loopback and temporary files, and what they leave running
+    /// goes on until the sandbox is closed or dropped.
+    pub fn lasting(mut self) -> Self {
+        self.lasting.get_or_insert_default();
+        self
+    }
+
+    /// Makes it lasting, under a name for `srt --in` and `srt-runtime allow`.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.lasting.get_or_insert_default().name = Some(name.into());
+        self
+    }
+
+    /// Makes it lasting, until it has had no command for this long.
+    pub fn idle_timeout(mut self, time: std::time::Duration) -> Self {
+        self.lasting.get_or_insert_default().idle_timeout = Some(time);
+        self
+    }
+
+    /// Checks the settings, and starts a lasting sandbox.
     pub fn build(self) -> Result<Sandbox, Error> {
         let workspace = locate("the workspace", &self.workspace.join("."))?;
         let srt = locate("srt", &self.srt.map_or_else(find_srt, Ok)?)?;
@@ -76,13 +108,20 @@ impl Builder {
             policy: judge(&settings)?,
             settings,
             running: Vec::new(),
+            owner: None,
         });
-        Ok(Sandbox(Arc::new(Shared {
+        let sandbox = Sandbox(Arc::new(Shared {
             srt,
             workspace,
-            callback: self.callback,
+            decider: self.decider,
             state,
-        })))
+            events: Arc::default(),
+            lasting: Default::default(),
+        }));
+        if let Some(options) = &self.lasting {
+            let _ = sandbox.0.lasting.set(Lasting::start(&sandbox, options)?);
+        }
+        Ok(sandbox)
     }
 }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::process::{self, ChildStderr, ChildStdin, ChildStdout, ExitStatus};
 use std::sync::{Arc, mpsc};
 
+use srt_protocol::control::Request;
 use srt_protocol::events::{Event, Summary};
 
 use super::link::Link;
@@ -21,7 +22,9 @@ pub struct Child {
     /// Its error output, if it was piped.
     pub stderr: Option<ChildStderr>,
     process: process::Child,
-    link: Arc<Link>,
+    pub(super) link: Arc<Link>,
+    /// It runs in a lasting sandbox.
+    pub(super) is_spawned: bool,
 }
 
 /// How a command ended.
@@ -37,11 +40,27 @@ pub struct Output {
     pub stderr: Vec<u8>,
     /// What the sandbox refused it.
     pub violations: Vec<Event>,
+    /// It was ended for taking too long. Its own status of 124 does not count as that.
+    pub timed_out: bool,
+}
+
+/// What ends a command and all that it has started.
+pub(super) fn ending(is_spawned: bool) -> Request {
+    const SIGKILL: i32 = 9;
+    if is_spawned {
+        Request::Signal {
+            signal: SIGKILL,
+            tree: true,
+        }
+    } else {
+        Request::Close
+    }
 }
 
 impl Child {
-    pub(super) fn new(mut process: process::Child, link: Arc<Link>) -> Self {
+    pub(super) fn new(mut process: process::Child, link: Arc<Link>, is_spawned: bool) -> Self {
         Self {
+            is_spawned,
             stdin: process.stdin.take(),
             stdout: process.stdout.take(),
             stderr: process.stderr.take(),
@@ -57,13 +76,17 @@ impl Child {
 
     /// Ends the command and everything that it started.
     pub fn kill(&mut self) -> io::Result<()> {
-        self.process.kill()
+        if self.is_spawned {
+            self.link.tell(&ending(true))
+        } else {
+            self.process.kill()
+        }
     }
 
     /// The command's refusals from its start, as they happen. The channel closes when the command
     /// ends. It holds 1,000 unread events, and later ones are dropped until there is room.
     pub fn violations(&self) -> mpsc::Receiver<Event> {
-        self.link.subscribe()
+        self.link.events.subscribe()
     }
 
     /// Closes the command's input and waits for its end, and for its last events.
@@ -84,12 +107,16 @@ impl Child {
         drop(self.stdin);
         (self.process.stdout, self.process.stderr) = (self.stdout, self.stderr);
         let output = self.process.wait_with_output()?;
-        self.link.wait_until_closed();
+        let timed_out = self
+            .link
+            .wait_until_closed()
+            .is_some_and(|exit| exit.timed_out);
         Ok(Output {
+            timed_out,
             status: output.status,
             stdout: output.stdout,
             stderr: output.stderr,
-            violations: self.link.subscribe().into_iter().collect(),
+            violations: self.link.events.subscribe().into_iter().collect(),
         })
     }
 }

@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{self, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
-use srt_protocol::control::LINK_VARIABLE;
+use srt_protocol::control::{Create, LINK_VARIABLE, Request, Spawn, Text};
 use srt_sys::inherit::InheritedFds;
 
 use super::link::Link;
@@ -26,21 +29,24 @@ pub struct Command {
     variables: BTreeMap<OsString, Option<OsString>>,
     /// Whether the caller chose stdin, stdout and stderr.
     chosen: [bool; 3],
+    timeout: Option<Duration>,
 }
 
 impl Command {
     pub(super) fn new(sandbox: &Sandbox, program: &OsStr) -> Self {
-        let shared = &sandbox.0;
-        let mut srt = process::Command::new(&shared.srt);
-        srt.current_dir(&shared.workspace);
-        srt.args(["--linked", "--quiet", "--workspace"]);
-        srt.arg(&shared.workspace).arg("--").arg(program);
+        let mut srt = sandbox.srt();
+        match sandbox.name() {
+            Some(name) => srt.args(["--in", name]),
+            None => srt.arg("--workspace").arg(&sandbox.0.workspace),
+        };
+        srt.arg("--").arg(program);
         Self {
             sandbox: sandbox.clone(),
             srt: InheritedFds::new(srt),
             inherits_environment: true,
             variables: BTreeMap::new(),
             chosen: [false; 3],
+            timeout: None,
         }
     }
 
@@ -91,6 +97,12 @@ impl Command {
         self
     }
 
+    /// Ends the command, and all that it has started, after this long.
+    pub fn timeout(&mut self, time: Duration) -> &mut Self {
+        self.timeout = Some(time);
+        self
+    }
+
     /// Chooses the command's input.
     pub fn stdin(&mut self, stream: impl Into<Stdio>) -> &mut Self {
         self.srt.command.stdin(stream);
@@ -129,7 +141,7 @@ impl Command {
         self.start(streams)?.wait_with_output()
     }
 
-    fn start(&mut self, defaults: [Stdio; 3]) -> io::Result<Child> {
+    pub(super) fn start(&mut self, defaults: [Stdio; 3]) -> io::Result<Child> {
         use process::Command as Std;
         let setters: [fn(&mut Std, Stdio) -> &mut Std; 3] = [Std::stdin, Std::stdout, Std::stderr];
         for ((set, stream), chosen) in setters.into_iter().zip(defaults).zip(self.chosen) {
@@ -137,17 +149,55 @@ impl Command {
                 set(&mut self.srt.command, stream);
             }
         }
-        let environment = self.environment()?;
-        let (link, theirs) = Link::new(self.sandbox.0.callback.clone())?;
+        let environment = Some(Text::pairs(self.environment()?));
+        let timeout_ms = self
+            .timeout
+            .map(|time| time.as_millis().try_into().unwrap_or(u64::MAX));
+        let (ours, theirs) = UnixStream::pair()?;
         let spawned = self.srt.spawn(LINK_VARIABLE, theirs.as_fd());
         drop(theirs);
         let mut process = spawned.map_err(|error| self.explain(&error))?;
-        if let Err(error) = self.sandbox.admit(&link, environment) {
-            process.kill()?;
-            process.wait()?;
-            return Err(self.explain(&error));
-        }
-        Ok(Child::new(process, link))
+        let is_spawned = self.sandbox.name().is_some();
+        let link = if is_spawned {
+            let command = self.words().map(|word| word.to_owned().into()).collect();
+            let directory = self
+                .srt
+                .command
+                .get_current_dir()
+                .map(|folder| folder.as_os_str().to_owned().into());
+            Link::open(
+                ours,
+                &Request::Spawn(Spawn {
+                    command,
+                    directory,
+                    environment,
+                    timeout_ms,
+                }),
+                None,
+                Arc::clone(&self.sandbox.0.events),
+            )
+        } else {
+            self.sandbox.create(
+                ours,
+                Create {
+                    environment,
+                    timeout_ms,
+                    ..Create::default()
+                },
+            )
+        };
+        let link = link
+            .inspect_err(|_| _ = process.kill().and_then(|()| process.wait()))
+            .map_err(|error| self.explain(&error))?;
+        Ok(Child::new(process, link, is_spawned))
+    }
+
+    fn words(&self) -> impl Iterator<Item = &OsStr> {
+        self.srt
+            .command
+            .get_args()
+            .skip_while(|word| *word != "--")
+            .skip(1)
     }
 
     fn environment(&self) -> io::Result<Vec<(OsString, OsString)>> {
@@ -180,7 +230,6 @@ impl Command {
 /// The variables are left out, since they may hold secrets.
 impl fmt::Debug for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let words = self.srt.command.get_args().skip_while(|word| *word != "--");
-        f.debug_list().entries(words.skip(1)).finish()
+        f.debug_list().entries(self.words()).finish()
     }
 }

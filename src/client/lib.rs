@@ -1,4 +1,5 @@
-//! The library: a [`Sandbox`] starts an `srt` for each command, and stays linked to it.
+//! The library: a client of the control protocol. A [`Sandbox`] starts an `srt` for each command, or
+//! one that lasts, and stays linked to it.
 //!
 //! Building a sandbox takes a process with one thread, and the sidecar confines itself. Neither
 //! suits a program that embeds us, so both happen in `srt`.
@@ -6,32 +7,39 @@
 #![warn(missing_docs)]
 
 mod builder;
+mod callback;
 mod child;
 mod command;
+mod future;
+mod lasting;
 mod link;
 mod settings;
+mod wrapped;
 
 use std::ffi::{OsStr, OsString};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::{fmt, io};
 
 pub use builder::Builder;
+use callback::{Callback, Decider};
 pub use child::{Child, Output, annotate};
 pub use command::Command;
 use config_translator::policy::files::{FilePolicy, resolve};
 use config_translator::policy::network::{HostName, NetworkPolicy};
 use config_translator::policy::{self, Policy};
 use config_translator::settings::{Settings as Keys, merge};
-use link::Link;
+use lasting::Lasting;
+use link::{Events, Link};
 pub use settings::Settings;
-use srt_protocol::control::Start;
+pub use srt_protocol::control::{Access, Answer, Question};
+use srt_protocol::control::{Create, Request};
 pub use srt_protocol::events::{Action, Event, Fix, Operation, Rule};
+use wrapped::Owner;
 
 /// The longest argument that Linux passes to a program.
 const MAX_ARGUMENT: usize = 128 * 1024 - 1;
-
-type Callback = Arc<dyn Fn(&str, u16) -> bool + Send + Sync>;
 
 /// Why a sandbox could not be built or changed.
 #[derive(Debug, thiserror::Error)]
@@ -71,22 +79,25 @@ impl Verdict {
 
 /// A set of rules and a workspace, in which any number of commands can run at once.
 ///
-/// Clones share the rules. Each command is confined apart from the others, with a temporary folder
-/// of its own, and on Linux its own processes and loopback.
+/// Clones share the rules. Unless it is [lasting](Builder::lasting), each command is confined apart
+/// from the others, with a temporary folder of its own, and on Linux its own processes and loopback.
 #[derive(Clone)]
 pub struct Sandbox(Arc<Shared>);
 
 struct Shared {
     srt: PathBuf,
     workspace: PathBuf,
-    callback: Option<Callback>,
+    decider: Option<Decider>,
     state: Mutex<State>,
+    events: Arc<Events>,
+    lasting: OnceLock<Lasting>,
 }
 
 struct State {
     settings: Keys,
     policy: Policy,
-    running: Vec<Weak<Link>>,
+    running: Vec<(Weak<Link>, Option<Arc<Callback>>)>,
+    owner: Option<Owner>,
 }
 
 impl Sandbox {
@@ -107,14 +118,15 @@ impl Sandbox {
 
     /// A command line that runs `command` under the present rules, for another process to start.
     ///
-    /// It stands alone and outlives this sandbox. So it gets no updates, asks no callback, and
-    /// reports its refusals as `srt` does, on stderr. It fails if the settings hold a parent
-    /// proxy's password, since every user can read a command line.
+    /// While this sandbox exists the command gets its updates, asks its callback and reports to
+    /// [`Self::violations`]. Started later, it goes by the rules of now. It is confined apart even from
+    /// a lasting sandbox. It fails if the settings hold a parent proxy's password, since every user can
+    /// read a command line.
     pub fn wrap(
         &self,
         command: impl IntoIterator<Item = impl AsRef<OsStr>>,
     ) -> Result<Vec<OsString>, Error> {
-        let state = self.state();
+        let mut state = self.state();
         let json = serde_json::to_string(&state.settings).map_err(Error::settings)?;
         if state.policy.network.holds_password() {
             return Err(Error::settings(
@@ -128,9 +140,23 @@ impl Sandbox {
         }
         let Shared { srt, workspace, .. } = &*self.0;
         let mut line = vec![srt.into(), "--settings-json".into(), json.into()];
+        if state.owner.is_none() {
+            state.owner = Some(Owner::listen(self)?);
+        }
+        line.extend(
+            state
+                .owner
+                .iter()
+                .flat_map(|owner| ["--owner".into(), owner.path.clone().into()]),
+        );
         line.extend(["--workspace".into(), workspace.into(), "--".into()]);
         line.extend(command.into_iter().map(|word| word.as_ref().to_owned()));
         Ok(line)
+    }
+
+    /// The refusals of all its commands, wrapped ones too, as [`Child::violations`] gives those of one.
+    pub fn violations(&self) -> std::sync::mpsc::Receiver<Event> {
+        self.0.events.subscribe()
     }
 
     /// The settings in force, with the presets expanded.
@@ -193,11 +219,21 @@ impl Sandbox {
         }
         state.policy.network = network;
         state.settings = merged;
-        let running: Vec<_> = state.running.iter().filter_map(Weak::upgrade).collect();
-        let send = |link: &Arc<Link>| link.send_update(state.settings.clone());
-        let sent: Vec<_> = running.iter().map(send).collect();
-        let outcomes = running.iter().zip(sent);
-        let confirmed = outcomes.map(|(link, sent)| sent.and_then(|()| link.confirm_update()));
+        let update = Request::Update {
+            settings: serde_json::to_value(&state.settings).map_err(Error::settings)?,
+        };
+        state
+            .running
+            .iter()
+            .flat_map(|(_, callback)| callback)
+            .for_each(|callback| callback.forget());
+        let sent: Vec<_> = state
+            .running
+            .iter()
+            .filter_map(|(link, _)| link.upgrade())
+            .map(|link| link.request(&update))
+            .collect();
+        let confirmed = sent.into_iter().map(|pending| pending?.wait());
         // Every command is waited for, even after one has failed.
         confirmed.fold(Ok(()), Result::and).map_err(|error| {
             let problem = format!("a running command did not take the new rules: {error}");
@@ -206,16 +242,36 @@ impl Sandbox {
     }
 
     /// Under one lock, so that a command starts with an update or else is sent it.
-    fn admit(&self, link: &Arc<Link>, environment: Vec<(OsString, OsString)>) -> io::Result<()> {
+    fn create(&self, socket: UnixStream, create: Create) -> io::Result<Arc<Link>> {
         let mut state = self.state();
-        link.start(&Start {
-            settings: state.settings.clone(),
-            environment,
-            answers: self.0.callback.is_some(),
-        })?;
-        state.running.retain(|link| link.strong_count() > 0);
-        state.running.push(Arc::downgrade(link));
-        Ok(())
+        let asks = self
+            .0
+            .decider
+            .as_ref()
+            .map(Decider::asks)
+            .unwrap_or_default();
+        let create = Create {
+            settings: Some(serde_json::to_value(&state.settings)?),
+            asks,
+            ..create
+        };
+        let callback = self.0.decider.as_ref().map(Decider::callback);
+        let link = Link::open(
+            socket,
+            &Request::Create(create),
+            callback.clone(),
+            Arc::clone(&self.0.events),
+        )?;
+        state.running.retain(|(link, _)| link.strong_count() > 0);
+        state.running.push((Arc::downgrade(&link), callback));
+        Ok(link)
+    }
+
+    fn srt(&self) -> std::process::Command {
+        let mut srt = std::process::Command::new(&self.0.srt);
+        srt.current_dir(&self.0.workspace)
+            .args(["--linked", "--quiet"]);
+        srt
     }
 
     fn locate(&self, path: &Path) -> PathBuf {

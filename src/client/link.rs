@@ -1,163 +1,245 @@
-//! The library's end of the link to one `srt`. A thread reads it for as long as the command runs.
+//! The library's end of a connection to one `srt`. A thread reads it for as long as that runs.
 
-use std::io::{self, BufReader};
+use std::collections::VecDeque;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, NotConnected};
 use std::os::unix::net::UnixStream;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
-use std::{fmt, thread};
+use std::{fmt, io, thread};
 
-use config_translator::settings::Settings;
-use srt_protocol::control::{FromSrt, Greeting, RELEASE, Sender, Start, ToSrt, receive};
+use srt_protocol::control::{
+    Answer, Connection, Description, Exit, Hello, Question, Reply, Request, Response, Sender,
+};
 use srt_protocol::events::Event;
 
-use super::Callback;
+use super::callback::Callback;
 
 /// How many events are kept for a command, and how many may wait for a subscriber.
 const MAX_EVENTS: usize = 1000;
-/// How long an `srt` may take to accept a message. Only one that is stopped comes near it.
+/// How long an `srt` may take over a request. Only one that is stopped comes near it.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-pub(super) struct Link {
-    sender: Sender,
-    state: Mutex<State>,
-    changed: Condvar,
-}
+/// The refusals of one command, or of a whole sandbox.
+#[derive(Default)]
+pub(super) struct Events(Mutex<EventsState>);
 
 #[derive(Default)]
-struct State {
-    events: Vec<Event>,
+struct EventsState {
+    kept: Vec<Event>,
     subscribers: Vec<mpsc::SyncSender<Event>>,
-    unconfirmed_updates: usize,
-    refusal: Option<String>,
-    closed: bool,
+    is_closed: bool,
 }
 
-impl Link {
-    /// A link, and the end to hand to `srt`.
-    pub fn new(callback: Option<Callback>) -> io::Result<(Arc<Self>, UnixStream)> {
-        let (ours, theirs) = UnixStream::pair()?;
-        ours.set_write_timeout(Some(PATIENCE))?;
-        let lines = BufReader::new(ours.try_clone()?);
-        let link = Arc::new(Self {
-            sender: Sender::new(ours),
-            state: Mutex::default(),
-            changed: Condvar::new(),
-        });
-        let reader = Arc::clone(&link);
-        let thread = thread::Builder::new().name("srt-link".into());
-        thread.spawn(move || reader.follow(lines, callback.as_ref()))?;
-        Ok((link, theirs))
-    }
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
-    pub fn start(&self, start: &Start) -> io::Result<()> {
-        let release = RELEASE.to_owned();
-        let greeted = self.sender.send(&Greeting { release });
-        unless_ended(greeted.and_then(|()| self.sender.send(start)))
-    }
-
-    pub fn send_update(&self, settings: Settings) -> io::Result<()> {
-        self.state().unconfirmed_updates += 1;
-        unless_ended(self.sender.send(&ToSrt::Update(Box::new(settings))))
-    }
-
-    /// Waits until the rules that were sent are in force, or the command has ended.
-    pub fn confirm_update(&self) -> io::Result<()> {
-        let waiting = |state: &mut State| state.unconfirmed_updates > 0 && !state.closed;
-        let waited = self
-            .changed
-            .wait_timeout_while(self.state(), PATIENCE, waiting);
-        let (mut state, wait) = waited.unwrap_or_else(PoisonError::into_inner);
-        match state.refusal.take() {
-            _ if wait.timed_out() => Err(io::ErrorKind::TimedOut.into()),
-            Some(reason) => Err(io::Error::other(reason)),
-            None => Ok(()),
-        }
-    }
-
+impl Events {
     pub fn subscribe(&self) -> mpsc::Receiver<Event> {
         let (subscriber, events) = mpsc::sync_channel(MAX_EVENTS);
-        let mut state = self.state();
-        for event in &state.events {
-            // There is room for all that are kept.
-            let _ = subscriber.try_send(event.clone());
-        }
-        if !state.closed {
+        let mut state = lock(&self.0);
+        // There is room for all that are kept.
+        state
+            .kept
+            .iter()
+            .for_each(|event| drop(subscriber.try_send(event.clone())));
+        if !state.is_closed {
             state.subscribers.push(subscriber);
         }
         events
     }
 
-    pub fn wait_until_closed(&self) {
-        drop(self.changed.wait_while(self.state(), |state| !state.closed));
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn follow(self: Arc<Self>, mut lines: BufReader<UnixStream>, callback: Option<&Callback>) {
-        while let Ok(Some(message)) = receive(&mut lines) {
-            match message {
-                FromSrt::Event(event) => self.publish(*event),
-                FromSrt::Ask {
-                    question,
-                    host,
-                    port,
-                } => self.ask(callback, question, host, port),
-                FromSrt::Updated(refusal) => {
-                    let mut state = self.state();
-                    state.unconfirmed_updates = state.unconfirmed_updates.saturating_sub(1);
-                    state.refusal = refusal;
-                    self.changed.notify_all();
-                }
-            }
-        }
-        let mut state = self.state();
-        state.closed = true;
-        state.subscribers.clear();
-        self.changed.notify_all();
-    }
-
-    fn publish(&self, event: Event) {
-        let mut state = self.state();
+    fn publish(&self, event: &Event) {
+        let mut state = lock(&self.0);
         state.subscribers.retain(|subscriber| {
-            let sent = subscriber.try_send(event.clone());
-            !matches!(sent, Err(mpsc::TrySendError::Disconnected(_)))
+            !matches!(
+                subscriber.try_send(event.clone()),
+                Err(mpsc::TrySendError::Disconnected(_))
+            )
         });
-        if state.events.len() < MAX_EVENTS {
-            state.events.push(event);
+        if state.kept.len() < MAX_EVENTS {
+            state.kept.push(event.clone());
         }
     }
 
-    /// The callback may wait for a person, or call back into the sandbox, so it gets a thread.
-    fn ask(self: &Arc<Self>, callback: Option<&Callback>, question: u64, host: String, port: u16) {
-        let (link, callback) = (Arc::clone(self), callback.cloned());
-        let decide = move || {
-            let call = || callback.is_some_and(|callback| callback(&host, port));
-            link.answer(
-                question,
-                catch_unwind(AssertUnwindSafe(call)).unwrap_or(false),
-            );
-        };
-        let thread = thread::Builder::new().name("srt-ask".into());
-        if thread.spawn(decide).is_err() {
-            self.answer(question, false);
-        }
-    }
-
-    fn answer(&self, question: u64, allowed: bool) {
-        // A command that has ended needs no answer.
-        let _ = self.sender.send(&ToSrt::Answer { question, allowed });
+    fn close(&self) {
+        let mut state = lock(&self.0);
+        state.is_closed = true;
+        state.subscribers.clear();
     }
 }
 
-/// An `srt` that has ended says why through its status and error output.
-fn unless_ended(sent: io::Result<()>) -> io::Result<()> {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, NotConnected};
-    match sent {
-        Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset | NotConnected) => Ok(()),
-        other => other,
+pub(super) struct Link {
+    sender: Sender,
+    pub events: Events,
+    state: Mutex<LinkState>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct LinkState {
+    /// Those who wait for the outcomes of requests, in order.
+    waiting: VecDeque<mpsc::Sender<Result<(), String>>>,
+    /// The sandbox runs, or why it does not.
+    start: Option<Result<Description, String>>,
+    exit: Option<Exit>,
+    is_closed: bool,
+}
+
+/// The outcome of a request, once it has come.
+pub(super) struct Pending(mpsc::Receiver<Result<(), String>>);
+
+impl Pending {
+    /// An `srt` that has ended has nothing left to change.
+    pub fn wait(self) -> io::Result<()> {
+        match self.0.recv_timeout(PATIENCE) {
+            Ok(outcome) => outcome.map_err(io::Error::other),
+            Err(mpsc::RecvTimeoutError::Disconnected) => Ok(()),
+            Err(mpsc::RecvTimeoutError::Timeout) => Err(io::ErrorKind::TimedOut.into()),
+        }
+    }
+}
+
+impl Link {
+    /// Greets the `srt` at the other end of `socket`, and sends it `first`. Its events go to `all` too.
+    pub fn open(
+        socket: UnixStream,
+        first: &Request,
+        callback: Option<Arc<Callback>>,
+        all: Arc<Events>,
+    ) -> io::Result<Arc<Self>> {
+        socket.set_write_timeout(Some(PATIENCE))?;
+        let connection = Connection::new(socket);
+        let link = Arc::new(Self {
+            sender: connection.sender.clone(),
+            events: Events::default(),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        let reader = Arc::clone(&link);
+        thread::Builder::new()
+            .name("srt-link".into())
+            .spawn(move || reader.follow(connection, callback.as_ref(), &all))?;
+        link.tell(&Request::Hello(Hello::own()))
+            .and_then(|()| link.tell(first))?;
+        Ok(link)
+    }
+
+    /// Sends what has no outcome. An `srt` that has ended says why through its status.
+    pub fn tell(&self, request: &Request) -> io::Result<()> {
+        match self.sender.send(request) {
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset | NotConnected) => {
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    pub fn request(&self, request: &Request) -> io::Result<Pending> {
+        let (outcome, pending) = mpsc::channel();
+        // Under the lock, so that the outcomes come in the order of the queue.
+        let mut state = lock(&self.state);
+        if !state.is_closed {
+            state.waiting.push_back(outcome);
+            self.tell(request)?;
+        }
+        Ok(Pending(pending))
+    }
+
+    pub fn wait_until_started(&self) -> Result<Description, String> {
+        let state = self.changed.wait_while(lock(&self.state), |state| {
+            state.start.is_none() && !state.is_closed
+        });
+        state
+            .unwrap_or_else(PoisonError::into_inner)
+            .start
+            .clone()
+            .unwrap_or_else(|| Err("srt has ended without a word".to_owned()))
+    }
+
+    /// Gives how the command has ended, if `srt` could say.
+    pub fn wait_until_closed(&self) -> Option<Exit> {
+        let state = self
+            .changed
+            .wait_while(lock(&self.state), |state| !state.is_closed);
+        state.unwrap_or_else(PoisonError::into_inner).exit.clone()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.state).is_closed
+    }
+
+    fn follow(
+        self: Arc<Self>,
+        mut connection: Connection,
+        callback: Option<&Arc<Callback>>,
+        all: &Events,
+    ) {
+        while let Ok(Some(response)) = connection.receive() {
+            match response {
+                Response::Event { event } => [&self.events, all]
+                    .iter()
+                    .for_each(|events| events.publish(&event)),
+                Response::Question(question) => self.ask(callback, question),
+                other => self.note(other),
+            }
+        }
+        self.events.close();
+        let mut state = lock(&self.state);
+        state.is_closed = true;
+        state.waiting.clear();
+        self.changed.notify_all();
+    }
+
+    fn note(&self, response: Response) {
+        let mut state = lock(&self.state);
+        match response {
+            Response::Description(description) => state.start = Some(Ok(description)),
+            Response::Error { message, .. } if state.start.is_none() => {
+                state.start = Some(Err(message))
+            }
+            Response::Error { message, .. } => {
+                _ = state
+                    .waiting
+                    .pop_front()
+                    .map(|waiting| waiting.send(Err(message)))
+            }
+            Response::Done { .. } => {
+                _ = state
+                    .waiting
+                    .pop_front()
+                    .map(|waiting| waiting.send(Ok(())))
+            }
+            Response::Exited(exit) => state.exit = Some(exit),
+            _ => {}
+        }
+        self.changed.notify_all();
+    }
+
+    /// The callback may wait for a person, or call back into the sandbox, so it gets a thread.
+    fn ask(self: &Arc<Self>, callback: Option<&Arc<Callback>>, question: Question) {
+        let (link, callback, id) = (Arc::clone(self), callback.cloned(), question.id);
+        // A command that has ended needs no answer.
+        let reply = move |link: &Self, answer| {
+            drop(link.request(&Request::Answer(Reply {
+                id,
+                answer,
+                wider: false,
+            })))
+        };
+        let decide = move || {
+            reply(
+                &link,
+                callback.map_or(Answer::No, |callback| callback.decide(&question)),
+            )
+        };
+        if thread::Builder::new()
+            .name("srt-ask".into())
+            .spawn(decide)
+            .is_err()
+        {
+            reply(self, Answer::No);
+        }
     }
 }
 

@@ -26,8 +26,11 @@ impl Settings {
     /// Reads a settings file, which the sandbox's commands then cannot change.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let found = srt_workspace::sources::find_settings(Some(path.as_ref()));
-        let (keys, file) = found.map_err(|error| Error::settings(format_args!("{error:#}")))?;
-        Ok(Self { keys, file })
+        let found = found.map_err(|error| Error::settings(format_args!("{error:#}")))?;
+        Ok(Self {
+            keys: found.settings,
+            file: found.file,
+        })
     }
 }
 

@@ -1,16 +1,13 @@
 //! What the caller and the system hand us: settings, control lines and logs.
 
-use std::sync::mpsc;
-
 use config_translator::policy::Policy;
 use config_translator::seatbelt::{self, Run};
 use config_translator::settings::{Addition, Settings, amend};
 use srt_protocol::control;
 use srt_protocol::events::read::read_events;
 use srt_protocol::events::{Event, Summary};
+use srt_sandbox::control::control_fd;
 use srt_sandbox::logs::seatbelt::Denial;
-use srt_sandbox::options::control_fd;
-use srt_sandbox::options::update::Updater;
 
 use super::{assert_one_line, nowhere, two_parts};
 
@@ -58,25 +55,40 @@ fn translate(settings: &Settings) {
     assert_eq!(syntax.matches('(').count(), syntax.matches(')').count());
 }
 
-/// Every line on `--control-fd` is applied or reported, and the library's link takes any bytes.
+/// Every line on `--control-fd` is applied or reported, and a message of the control protocol reads
+/// back as it was written.
 pub fn control(bytes: &[u8]) {
-    let (sender, applied) = mpsc::channel();
-    let updater = Updater::new(Settings::default(), move |_| {
-        sender.send(()).unwrap();
-        Ok(())
-    });
+    let mut applied = 0;
+    let update = |wanted| {
+        let (merged, fixed) = config_translator::settings::merge(&Settings::default(), wanted);
+        config_translator::policy::network::NetworkPolicy::new(&[merged])?;
+        applied += 1;
+        Ok(fixed)
+    };
     let mut refused = 0;
     let tell = |text: String| {
         assert_one_line(&text, "input:");
         refused += usize::from(text.ends_with("stay in force"));
     };
-    control_fd::follow(bytes, "input", &updater, tell).unwrap();
+    control_fd::follow(bytes, "input", update, tell).unwrap();
     let lines = bytes.split(|byte| *byte == b'\n');
     let lines = lines.filter(|line| !line.trim_ascii().is_empty());
-    assert_eq!(applied.try_iter().count() + refused, lines.count());
+    assert_eq!(applied + refused, lines.count());
 
-    let _ = control::receive::<control::ToSrt>(&mut &*bytes);
-    let _ = control::receive::<control::FromSrt>(&mut &*bytes);
+    reads_back::<control::Request>(bytes);
+    reads_back::<control::Response>(bytes);
+}
+
+fn reads_back<T: serde::Serialize + serde::de::DeserializeOwned>(mut bytes: &[u8]) {
+    while let Ok(Some(message)) = control::read_message::<T>(&mut bytes) {
+        let line = serde_json::to_vec(&message).unwrap();
+        assert!(!line.contains(&b'\n'));
+        assert!(
+            control::read_message::<T>(&mut &line[..])
+                .unwrap()
+                .is_some()
+        );
+    }
 }
 
 /// Whatever a log holds can be summed up, shown on a terminal, and written as a log again.

@@ -8,6 +8,7 @@ use config_translator::policy::Policy;
 use config_translator::policy::git::PathCache;
 use serde::{Deserialize, Serialize};
 use srt_protocol::events::AuditRecord;
+use srt_protocol::relay::Report;
 use srt_sys::channel::Channel;
 
 /// Which acts are reported, beyond refused writes and connections.
@@ -29,24 +30,25 @@ pub struct Setup {
     pub proxy: Channel,
     /// The addresses of the proxy's `Listeners::relay`.
     pub relay: Vec<SocketAddr>,
-    /// Carries an [`AuditRecord`] in each message.
+    /// Carries a [`Report`] in each message.
     pub events: Channel,
     pub watch: Watch,
 }
 
+#[derive(Clone)]
 pub struct Domain {
     /// 0 for the outermost. A later domain has a higher one.
     pub id: u64,
     pub parent: Option<Rc<Domain>>,
     /// Its file rules include those of the domains around it.
     pub policy: Policy,
-    pub proxy: Channel,
+    pub proxy: Rc<Channel>,
     pub relay: Vec<SocketAddr>,
-    events: Channel,
+    pub events: Rc<Channel>,
     pub watch: Watch,
     /// It has no namespaces of its own, so others use its loopback and show in its `/proc`.
     pub shares_namespaces: bool,
-    pub git_paths: RefCell<PathCache>,
+    pub git_paths: Rc<RefCell<PathCache>>,
     /// Of its rules, by [`weight_of`].
     pub weight: usize,
 }
@@ -82,12 +84,12 @@ impl Domain {
             parent: None,
             weight: weight_of(&setup.policy, 0),
             policy: setup.policy,
-            proxy: setup.proxy,
+            proxy: setup.proxy.into(),
             relay: setup.relay,
-            events: setup.events,
+            events: setup.events.into(),
             watch: setup.watch,
             shares_namespaces,
-            git_paths: RefCell::default(),
+            git_paths: Rc::default(),
         }
     }
 
@@ -116,7 +118,8 @@ impl Domain {
         self.chain().map(|domain| domain.id).collect()
     }
 
-    pub fn report(&self, act: &AuditRecord) {
+    pub fn report(&self, act: AuditRecord) {
+        let act = &Report::Act(act);
         for domain in self.chain() {
             // A nested sandbox's channel does not block, so one that never reads loses its events.
             let _ = domain.events.send(act, &[]);

@@ -27,13 +27,14 @@ pub struct Calls {
     pub foreign_group: bool,
     /// Landlock does not keep its signals from them.
     pub signals_leak: bool,
-    /// It has no namespaces of its own. The sidecar of an earlier release knows it by the other name.
-    #[serde(rename = "shared_network")]
+    /// It has no namespaces of its own.
     pub shares_namespaces: bool,
     /// `pidfd_getfd` is forbidden, so the guard makes each socket and keeps a copy.
     pub holds_sockets: bool,
     /// Every Unix socket may be reached.
     pub all_unix_sockets: bool,
+    /// A write that no rule names is put to the owner.
+    pub asks_writes: bool,
     /// The workload may make user namespaces.
     pub user_namespaces: bool,
 }
@@ -43,7 +44,7 @@ impl Calls {
     pub fn new(policy: &Policy, watch: Watch) -> Self {
         Self {
             writes: policy.files.restricts(),
-            reads: watch != Watch::Nothing && policy.files.hides(),
+            reads: (watch != Watch::Nothing && policy.files.hides()) || policy.files.asks_reads(),
             execs: watch == Watch::Everything,
             truncation_is_open: srt_sys::landlock::abi() < 3,
             all_unix_sockets: policy.files.opens_all_sockets(),

@@ -24,6 +24,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
+use config_translator::policy::files::PathChange;
 use domain::Domain;
 pub use domain::{Setup, Watch};
 pub use filter::{Calls, filter};
@@ -32,7 +33,7 @@ use identity::Identities;
 use nested::Nest;
 use parked::Parked;
 use procfs::Procfs;
-use request::Request;
+use request::{Request, Word};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use srt_protocol::relay::ToGuard;
@@ -40,9 +41,16 @@ use srt_sys::seccomp::Listener;
 
 /// Serves the notifications of any number of filters.
 pub struct Guard {
-    listeners: Vec<Rc<Listener>>,
+    listeners: Vec<Rc<Source>>,
     parked: Vec<Parked>,
     state: State,
+}
+
+/// The listener of one process tree.
+struct Source {
+    listener: Listener,
+    /// The spawned command that the tree began with, or 0.
+    command: u32,
 }
 
 /// What outlives one call.
@@ -53,6 +61,8 @@ struct State {
     nest: Nest,
     files: files::Memory,
     sockets: sockets::Memory,
+    /// How many have been put to the owner.
+    questions: u64,
 }
 
 impl Guard {
@@ -66,6 +76,7 @@ impl Guard {
             nest: Nest::new(Domain::new(setup, calls.shares_namespaces)),
             files: files::Memory::default(),
             sockets: sockets::Memory::default(),
+            questions: 0,
         };
         Ok(Self {
             listeners: Vec::new(),
@@ -74,16 +85,51 @@ impl Guard {
         })
     }
 
-    /// Serves one more listener of [`filter`].
-    pub fn adopt(&mut self, listener: OwnedFd) {
-        self.listeners.push(Rc::new(Listener::new(listener)));
+    /// Serves one more listener of [`filter`], whose acts are reported as those of `command`.
+    pub fn adopt(&mut self, listener: OwnedFd, command: u32) {
+        self.listeners.push(Rc::new(Source {
+            listener: Listener::new(listener),
+            command,
+        }));
+    }
+
+    /// Takes the owner's answer to a question, and judges its call again.
+    pub fn answer(&mut self, id: u64, is_allowed: bool) {
+        let Some((source, mut asking)) = self
+            .parked
+            .iter_mut()
+            .find_map(|parked| parked.take_asking(id))
+        else {
+            return;
+        };
+        asking.approved.extend(is_allowed.then_some(asking.path));
+        let word = Word {
+            approved: asking.approved,
+            is_refused: !is_allowed,
+        };
+        self.parked.extend(Request::serve(
+            &source,
+            asking.notification,
+            word,
+            &mut self.state,
+            true,
+        ));
+        self.state.identities.restore();
+    }
+
+    /// Applies a grant or a revocation. The first `ceiling` layers are not widened.
+    pub fn change(&mut self, change: &PathChange, ceiling: usize) -> Result<PathChange> {
+        self.state
+            .nest
+            .change(change, ceiling)
+            .map_err(anyhow::Error::msg)
     }
 
     /// Serves until one of `wake` is readable or closed. It fails if the proxy is gone.
     pub fn serve(&mut self, wake: &[BorrowedFd<'_>]) -> Result<()> {
         loop {
             let domains: Vec<_> = self.state.nest.iter().cloned().collect();
-            let listeners = self.listeners.iter().map(|listener| listener.as_fd());
+            let listeners = self.listeners.iter().map(|source| source.listener.as_fd());
             let channels = domains.iter().map(|domain| domain.proxy.as_fd());
             let all = wake.iter().copied().chain(listeners).chain(channels);
             let mut polled: Vec<_> = all
@@ -120,13 +166,14 @@ impl Guard {
         }
     }
 
-    fn take_call(&mut self, listener: &Rc<Listener>) {
+    fn take_call(&mut self, source: &Rc<Source>) {
         // It fails if a signal has ended the call in the meantime.
-        if let Ok(notification) = listener.receive() {
+        if let Ok(notification) = source.listener.receive() {
             let has_room = self.parked.len() < parked::MAX;
             self.parked.extend(Request::serve(
-                listener,
+                source,
                 notification,
+                Word::default(),
                 &mut self.state,
                 has_room,
             ));

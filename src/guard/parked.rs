@@ -1,13 +1,14 @@
 //! Calls that cannot end yet. The guard does not block for one, since the call that would end the
 //! wait may have to pass the guard too.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
 use rustix::io::{Errno, Result};
 use srt_protocol::relay::Ticket;
-use srt_sys::seccomp::Listener;
+use srt_sys::seccomp::Notification;
 
 use super::State;
 use super::caller::Caller;
@@ -18,6 +19,7 @@ use super::nested::Nest;
 use super::procfs::Status;
 use super::request::{Reply, Request, send};
 use super::sockets::{Connecting, Dialling};
+use crate::Source;
 
 /// Past this many, a call that would wait gets EAGAIN.
 pub const MAX: usize = 4096;
@@ -35,10 +37,20 @@ pub enum Wait {
     Dial(Dialling),
     /// The proxy said no.
     Refused(Errno),
+    /// For the owner's.
+    Answer(Asking),
+}
+
+/// A call that has been put to the owner.
+pub struct Asking {
+    pub id: u64,
+    pub path: PathBuf,
+    pub notification: Notification,
+    pub approved: Vec<PathBuf>,
 }
 
 pub struct Parked {
-    listener: Rc<Listener>,
+    source: Rc<Source>,
     id: u64,
     caller: Caller,
     identity: Option<Identity>,
@@ -57,14 +69,14 @@ pub fn patience(parked: &[Parked]) -> Option<Timespec> {
 }
 
 impl Parked {
-    pub fn new(listener: Rc<Listener>, request: &Request<'_>, wait: Wait) -> Self {
-        let pause = if matches!(wait, Wait::Dial(_)) {
+    pub(crate) fn new(source: Rc<Source>, request: &Request<'_>, wait: Wait) -> Self {
+        let pause = if matches!(wait, Wait::Dial(_) | Wait::Answer(_)) {
             LONGEST_PAUSE
         } else {
             FIRST_PAUSE
         };
         Self {
-            listener,
+            source,
             id: request.id,
             caller: request.caller,
             identity: request.state.identities.assumed(),
@@ -92,11 +104,22 @@ impl Parked {
         }
     }
 
+    /// Takes the call out, if it waits for the answer to question `id`.
+    pub(crate) fn take_asking(&mut self, id: u64) -> Option<(Rc<Source>, Asking)> {
+        match self
+            .wait
+            .take_if(|wait| matches!(wait, Wait::Answer(asking) if asking.id == id))?
+        {
+            Wait::Answer(asking) => Some((Rc::clone(&self.source), asking)),
+            _ => None,
+        }
+    }
+
     /// Whether its sandbox is still open. If not, it ends the call.
     pub fn is_in(&self, nest: &Nest) -> bool {
         let is_open = nest.iter().any(|domain| domain.id == self.domain);
         if !is_open {
-            self.listener.answer(self.id, Err(Errno::ACCESS));
+            self.source.listener.answer(self.id, Err(Errno::ACCESS));
         }
         is_open
     }
@@ -112,9 +135,9 @@ impl Parked {
         if let Some(wait) = self
             .wait
             .take()
-            .filter(|_| self.listener.is_waiting(self.id))
+            .filter(|_| self.source.listener.is_waiting(self.id))
         {
-            self.wait = send(&self.listener, self.id, self.attempt(wait, state));
+            self.wait = send(&self.source.listener, self.id, self.attempt(wait, state));
         }
         self.wait.is_some()
     }
@@ -126,7 +149,7 @@ impl Parked {
         let reply = match wait {
             Wait::Open(opening) => opening.attempt()?,
             Wait::Connect(connecting) => connecting.attempt()?,
-            Wait::Dial(_) => Reply::Later(wait),
+            Wait::Dial(_) | Wait::Answer(_) => Reply::Later(wait),
             Wait::Refused(errno) => return Err(errno),
         };
         match reply {

@@ -31,23 +31,47 @@ pub enum Reply {
 
 pub const DONE: Reply = Reply::Value(0);
 
+use std::cell::Cell;
+use std::path::PathBuf;
+
+use srt_protocol::control::Question;
+use srt_protocol::relay::Report;
+
+use crate::Source;
+use crate::parked::Asking;
+
 pub struct Request<'a> {
     pub listener: &'a Listener,
+    pub command: u32,
     pub id: u64,
     pub caller: Caller,
     pub domain: Rc<Domain>,
     pub state: &'a mut State,
     status: Option<Status>,
+    /// The paths that the owner has opened for this one call.
+    pub approved: Vec<PathBuf>,
+    pub may_ask: bool,
+    /// Set by a refusal that is the owner's to overturn.
+    pub question: Cell<Option<Question>>,
+}
+
+/// What the owner has said of one call.
+#[derive(Default)]
+pub struct Word {
+    pub approved: Vec<PathBuf>,
+    pub is_refused: bool,
 }
 
 impl Request<'_> {
-    pub fn serve(
-        listener: &Rc<Listener>,
+    /// `word` is what the owner has said of this call so far.
+    pub(crate) fn serve(
+        source: &Rc<Source>,
         notification: Notification,
+        word: Word,
         state: &mut State,
         has_room: bool,
     ) -> Option<Parked> {
-        let id = notification.id;
+        let (id, listener) = (notification.id, &source.listener);
         let identified = state.procfs.caller(notification.thread).and_then(|caller| {
             let domain = state.nest.domain_of(caller, &state.procfs)?;
             Ok((
@@ -61,16 +85,48 @@ impl Request<'_> {
             .ok()?;
         let mut request = Request {
             listener,
+            command: source.command,
             id,
             caller,
             domain,
             state,
             status: None,
+            approved: word.approved,
+            may_ask: has_room && !word.is_refused,
+            question: Cell::new(None),
         };
-        match send(listener, id, request.perform(call))? {
-            wait if has_room => Some(Parked::new(Rc::clone(listener), &request, wait)),
+        let mut reply = request.perform(call);
+        if let Some(question) = request.question.take().filter(|_| reply.is_err()) {
+            let approved = std::mem::take(&mut request.approved);
+            reply = request
+                .ask_owner(question, notification, approved)
+                .map(Reply::Later);
+        }
+        match send(listener, id, reply)? {
+            wait if has_room => Some(Parked::new(Rc::clone(source), &request, wait)),
             _ => send(listener, id, Err(Errno::AGAIN)).and(None),
         }
+    }
+
+    fn ask_owner(
+        &mut self,
+        mut question: Question,
+        notification: Notification,
+        approved: Vec<PathBuf>,
+    ) -> Result<Wait> {
+        self.state.questions += 1;
+        question.id = self.state.questions;
+        let asking = Asking {
+            id: question.id,
+            path: question.target.clone().into(),
+            notification,
+            approved,
+        };
+        self.domain
+            .events
+            .send(&Report::Question(question), &[])
+            .map_err(|_| Errno::ACCESS)?;
+        Ok(Wait::Answer(asking))
     }
 
     fn perform(&mut self, call: Call) -> Result<Reply> {
@@ -171,7 +227,8 @@ impl Request<'_> {
     pub fn report(&self, operation: Operation, target: &Path, verdict: &Verdict) {
         let mut act = AuditRecord::new(operation, target.to_string_lossy().into_owned(), verdict);
         act.program = self.state.procfs.program(self.caller);
-        self.domain.report(&act);
+        act.command = self.command;
+        self.domain.report(act);
     }
 }
 

@@ -86,7 +86,7 @@ impl Creation<'_> {
             .node
             .layers(&bundle.spec.annotations().clone().unwrap_or_default())?;
         let layers = layers.or(bundle.is_host().then(Layers::default));
-        let mut join = Namespaces::named_by(&bundle)?;
+        let mut join = Namespaces::named_in(bundle.namespaces())?;
         let plan = layers
             .map(|layers| Plan::new(layers, &bundle, &mut join, self.node, root))
             .transpose()?;

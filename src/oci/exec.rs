@@ -4,13 +4,14 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail};
 use oci_spec::runtime::Process;
+use srt_sandbox::launch::entry::Entry;
+use srt_sandbox::launch::plan::Screen;
 use srt_sandbox::launch::{helper, terminal};
 
 use super::attachment::{AttachOptions, Attachment};
 use super::builder::Builder;
-use super::confine::control::Request;
-use super::confine::entry::Entry;
-use super::confine::{Plan, control};
+use super::confine::handover::{self, Request};
+use super::confine::{Plan, variables};
 use super::init::leave_keyring;
 use super::namespaces::Namespaces;
 use super::program::Program;
@@ -57,21 +58,21 @@ impl Tenant<'_> {
             .record
             .init
             .context("the container has no process")?;
-        let entry = container
-            .record
-            .confined
-            .then(|| Entry::receive(&control::ask(container, &Request::Enter, &[])?))
-            .transpose()?;
-        if let Some(entry) = &entry {
-            template
-                .process
-                .set_env(Some(entry.terms.variables.clone()));
+        let enter = || {
+            let link = handover::ask(container, &Request::Enter, &[])?;
+            let received =
+                Entry::receive(&link).and_then(|entry| Ok((entry, link.receive::<Screen>()?.0)));
+            received.context("the container's sidecar is of another release, or has ended; restart the container")
+        };
+        let (entry, screen) = container.record.confined.then(enter).transpose()?.unzip();
+        if let Some(screen) = &screen {
+            variables::set(&mut template.process, &screen.first());
         }
         let mut process = template.complete(describe(template.process.clone())?);
         super::process::check(&process)?;
-        if let Some(entry) = &entry {
+        if let Some(screen) = &screen {
             terminal::refuse_folders()?;
-            entry.screen(&mut process, &Plan::of(container)?.layers.stack())?;
+            variables::apply(screen, &mut process, &Plan::of(container)?.layers.stack())?;
             capabilities::limit(&mut process, capabilities::ceiling(&template.process));
         }
         capabilities::warn_of_missing(&process, &template.linux)?;

@@ -68,8 +68,6 @@ pub fn outcomes(
 }
 
 fn run_one(hook: &Hook, state: &[u8], variables: Option<&[String]>) -> Result<()> {
-    // An earlier release stored hooks unchecked.
-    ensure!(hook.path().is_absolute(), "the path must be absolute");
     let limit = hook.timeout().map_or(Duration::MAX, |seconds| {
         Duration::from_secs(seconds.unsigned_abs())
     });

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
 use oci_spec::runtime::Process;
 use rustix::fs::{self, Access, AtFlags, FileType, Gid, Uid};
@@ -14,6 +14,7 @@ use rustix::termios::{self, Winsize};
 use rustix::thread;
 use srt_sandbox::launch::{privileges, terminal};
 use srt_sys::filter;
+use srt_sys::link::Cause;
 
 use super::account;
 use super::capabilities::Sets;
@@ -95,7 +96,14 @@ impl Program<'_> {
             .next()
             .context("process.args is empty")?;
         if name.contains('/') {
-            let refusal = |errno| anyhow::anyhow!("exec: {name:?}: {}", words(errno));
+            let cause = |errno| {
+                if errno == Errno::ACCESS {
+                    Cause::NotRunnable
+                } else {
+                    Cause::NotFound
+                }
+            };
+            let refusal = |errno| cause(errno).error(format!("exec: {name:?}: {}", words(errno)));
             return runnable(name.as_ref())
                 .map(|()| name.into())
                 .map_err(refusal);
@@ -106,7 +114,9 @@ impl Program<'_> {
             .find(|path| runnable(path).is_ok())
         {
             Some(path) => Ok(path),
-            None => bail!("exec: {name:?}: executable file not found in $PATH"),
+            None => Err(Cause::NotFound.error(format!(
+                "exec: {name:?}: executable file not found in $PATH"
+            ))),
         }
     }
 

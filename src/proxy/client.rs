@@ -5,6 +5,7 @@ use std::rc::Rc;
 use config_translator::policy::network::{HostName, NetworkPolicy};
 use config_translator::policy::{Rule, Verdict};
 use ring::digest::{SHA256, digest};
+use srt_protocol::control::{Access, Question};
 use srt_protocol::events::{AuditRecord, Operation, Reporter};
 
 use super::failure::{Failure, HOST_MISMATCH};
@@ -30,15 +31,22 @@ pub struct Member {
 pub struct Client {
     pub member: Rc<Member>,
     pub program: Option<String>,
+    /// As in an audit record.
+    pub command: u32,
     _slot: Slot,
 }
 
 impl Client {
-    pub fn new(member: &Rc<Member>, program: Option<String>) -> Result<Rc<Self>, Failure> {
+    pub fn new(
+        member: &Rc<Member>,
+        program: Option<String>,
+        command: u32,
+    ) -> Result<Rc<Self>, Failure> {
         Ok(Rc::new(Self {
             _slot: member.gate.limits.connection()?,
             member: Rc::clone(member),
             program,
+            command,
         }))
     }
 
@@ -64,7 +72,15 @@ impl Client {
         // No answer opens a special address, so nobody is asked about one.
         let closed = |address| policy.vet(&host, address, port, &[]).is_err();
         let is_special = || host.is_loopback() || host.address().is_some_and(closed);
-        if policy.may_ask(&verdict) && !is_special() && self.gate().ask(&host, port).await {
+        let question = || {
+            Question::new(
+                Access::Connect,
+                format!("{host}:{port}"),
+                Some(host.to_string()),
+                self.program.clone(),
+            )
+        };
+        if policy.may_ask(&verdict) && !is_special() && self.gate().ask(question()).await {
             verdict = Verdict::allow(ASKED);
         }
         if !verdict.allowed {
@@ -91,6 +107,7 @@ impl Client {
         );
         (self.member.reporter)(AuditRecord {
             program: self.program.clone(),
+            command: self.command,
             bytes,
             ..act
         });

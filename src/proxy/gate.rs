@@ -1,13 +1,10 @@
 //! What all connections of one proxy share.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
-use std::rc::Rc;
-use std::sync::Arc;
 
 use config_translator::policy::network::{HostName, NetworkPolicy, Parents};
-use tokio::sync::{Mutex, OnceCell, watch};
-use tokio::task::spawn_blocking;
+use srt_protocol::control::Question;
+use tokio::sync::{oneshot, watch};
 
 use super::Options;
 use super::dns::PlaceholderAddresses;
@@ -15,10 +12,6 @@ use super::limits::Limits;
 use super::relay::Relay;
 use super::upstream::Resolver;
 use crate::Asker;
-
-const MAX_ANSWERS: usize = 4096;
-
-type Answers = HashMap<(HostName, u16), Rc<OnceCell<bool>>>;
 
 pub struct Gate {
     pub rules: watch::Receiver<NetworkPolicy>,
@@ -29,10 +22,7 @@ pub struct Gate {
     pub limits: Limits,
     /// How many connections have their TLS opened.
     pub opened: Cell<u32>,
-    /// Locked for each question, since the callback takes a thread and may ask a person.
-    ask: Option<Mutex<Asker>>,
-    /// The callback's answers, and the rules under which it gave them.
-    answers: RefCell<(Answers, watch::Receiver<NetworkPolicy>)>,
+    ask: Option<Asker>,
 }
 
 impl Gate {
@@ -44,8 +34,7 @@ impl Gate {
             relay: Relay::default(),
             limits: Limits::new(),
             opened: Cell::new(0),
-            ask: options.ask.map(Mutex::new),
-            answers: RefCell::new((Answers::new(), rules.clone())),
+            ask: options.ask,
             rules,
         }
     }
@@ -66,23 +55,14 @@ impl Gate {
         self.ask.is_some()
     }
 
-    /// Asks the callback, once for each host and port until the rules change.
-    pub async fn ask(&self, host: &HostName, port: u16) -> bool {
+    /// Waits for the owner's word. With nobody to ask it is no.
+    pub async fn ask(&self, question: Question) -> bool {
         let Some(ask) = &self.ask else { return false };
-        let answer = {
-            let (answers, rules) = &mut *self.answers.borrow_mut();
-            if rules.borrow_and_update().has_changed() || answers.len() >= MAX_ANSWERS {
-                answers.clear();
-            }
-            Rc::clone(answers.entry((host.clone(), port)).or_default())
-        };
-        let question = || async {
-            let turn = ask.lock().await;
-            let (ask, host) = (Arc::clone(&turn), host.clone());
-            spawn_blocking(move || ask(&host, port))
-                .await
-                .unwrap_or(false)
-        };
-        *answer.get_or_init(question).await
+        let (reply, answer) = oneshot::channel();
+        ask(
+            question,
+            Box::new(move |is_allowed| _ = reply.send(is_allowed)),
+        );
+        answer.await.unwrap_or(false)
     }
 }

@@ -33,11 +33,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use config_translator::policy::network::{HostName, NetworkPolicy, Parents};
+use config_translator::policy::network::{NetworkPolicy, Parents};
 use listeners::Listeners;
 pub use publish::publish;
 pub use rules::Rules;
 use serve::Entrance;
+use srt_protocol::control::Question;
 use srt_protocol::events::Reporter;
 pub use stdio::connect_stdio;
 use tokio::sync::mpsc;
@@ -45,8 +46,8 @@ pub use upstream::NameFiles;
 
 use crate::credentials::Secrets;
 
-/// Asks the library's callback about a host and port. It blocks until the answer comes.
-pub type Asker = Arc<dyn Fn(&HostName, u16) -> bool + Send + Sync>;
+/// Puts a question to the sandbox's owner. It never blocks, and the answer goes to the closure.
+pub type Asker = Arc<dyn Fn(Question, Box<dyn FnOnce(bool) + Send>) + Send + Sync>;
 
 /// How the proxy reaches the network.
 #[derive(Default)]
@@ -62,7 +63,20 @@ pub struct Options {
 /// The proxy of one sandbox, or of one pod. It has no thread until it is woken.
 pub struct Proxy {
     rules: Rules,
+    publisher: Publisher,
+    arrivals: Option<mpsc::UnboundedReceiver<listeners::Published>>,
     state: State,
+}
+
+/// Hands a proxy more published ports, from any thread.
+#[derive(Clone)]
+pub struct Publisher(mpsc::UnboundedSender<listeners::Published>);
+
+impl Publisher {
+    pub fn add(&self, ports: Vec<listeners::Published>) {
+        // If the proxy is gone, they close here.
+        ports.into_iter().for_each(|port| drop(self.0.send(port)));
+    }
 }
 
 enum State {
@@ -72,8 +86,11 @@ enum State {
 
 impl Proxy {
     pub fn new(policy: NetworkPolicy, options: Options) -> Self {
+        let (publisher, arrivals) = mpsc::unbounded_channel();
         Self {
             rules: Rules::new(policy),
+            publisher: Publisher(publisher),
+            arrivals: Some(arrivals),
             state: State::Asleep(Box::new(options), Vec::new()),
         }
     }
@@ -110,10 +127,16 @@ impl Proxy {
         let (entrances, arriving) = mpsc::unbounded_channel();
         waiting.into_iter().for_each(|e| drop(entrances.send(e)));
         let (runtime, rules) = (serve::runtime()?, self.rules.watch());
-        let run = move || serve::run(runtime, rules, options, arriving);
+        let ports = self.arrivals.take();
+        let run = move || serve::run(runtime, rules, options, arriving, ports);
         let thread = thread::Builder::new().name("proxy".into()).spawn(run)?;
         self.state = State::Awake(entrances, thread);
         Ok(())
+    }
+
+    /// Ports that are added to a proxy that sleeps wait until it is woken.
+    pub fn publisher(&self) -> Publisher {
+        self.publisher.clone()
     }
 
     pub fn rules(&self) -> Rules {

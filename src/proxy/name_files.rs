@@ -1,11 +1,11 @@
 //! The `resolv.conf` and `hosts` that send a workload's lookups to the DNS listener.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 /// Where the DNS listener listens. Resolvers also ask there when they find no `resolv.conf`.
-pub const DNS_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 53);
+use srt_protocol::relay::DNS_ADDRESS;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 const HOSTS: &str = "/etc/hosts";

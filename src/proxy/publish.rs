@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use config_translator::policy::network::NetworkPolicy;
 use config_translator::settings::Publish;
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::net::{AddressFamily, SocketType, sockopt};
@@ -20,7 +19,7 @@ use super::stream::Stream;
 use super::tunnel;
 
 /// Binds the published ports on `address`. `::` takes IPv4 connections too.
-pub fn publish(policy: &NetworkPolicy, address: IpAddr) -> Result<Vec<Published>> {
+pub fn publish(ports: &[Publish], address: IpAddr) -> Result<Vec<Published>> {
     let bind = |&ports: &Publish| {
         let port = ports.outside;
         let listener = match listen(SocketAddr::new(address, port)) {
@@ -35,7 +34,7 @@ pub fn publish(policy: &NetworkPolicy, address: IpAddr) -> Result<Vec<Published>
         })?;
         Ok(Published { listener, ports })
     };
-    policy.published().iter().map(bind).collect()
+    ports.iter().map(bind).collect()
 }
 
 fn listen(address: SocketAddr) -> Result<TcpListener, Errno> {

@@ -121,7 +121,8 @@ impl Guard {
                 address,
                 blocking,
                 program,
-            } => match Client::new(member, program) {
+                command,
+            } => match Client::new(member, program, command) {
                 Ok(client) => {
                     let guard = Rc::clone(self);
                     spawn_local(async move {

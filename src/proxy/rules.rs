@@ -7,7 +7,7 @@ use tokio::sync::watch;
 #[derive(Clone)]
 pub struct Rules {
     current: watch::Sender<NetworkPolicy>,
-    /// The CA and the published ports were made for these.
+    /// The CA was made for these.
     first: NetworkPolicy,
 }
 
@@ -32,10 +32,6 @@ impl Rules {
         };
         if policy.terminates_tls() && !self.first.terminates_tls() {
             return Err(needs_restart("network", "tlsTerminate".into()));
-        }
-        let mut published = policy.published().iter();
-        if let Some(port) = published.find(|port| !self.first.published().contains(port)) {
-            return Err(needs_restart("network.publish", port.outside.to_string()));
         }
         self.current.send_replace(policy);
         Ok(())

@@ -23,6 +23,7 @@ use super::listeners::Listeners;
 use super::upstream::Resolver;
 use super::{Options, dns, http, publish, relay, socks};
 use crate::credentials::Secrets;
+use crate::listeners::Published;
 
 /// One workload's listeners, on their way to the thread.
 pub struct Entrance {
@@ -43,9 +44,19 @@ pub fn run(
     rules: watch::Receiver<NetworkPolicy>,
     options: Options,
     mut entrances: mpsc::UnboundedReceiver<Entrance>,
+    ports: Option<mpsc::UnboundedReceiver<Published>>,
 ) {
     LocalSet::new().block_on(&runtime, async {
         let gate = Rc::new(Gate::new(rules, options));
+        if let Some(mut ports) = ports {
+            let gate = Rc::clone(&gate);
+            spawn_local(async move {
+                while let Some(port) = ports.recv().await {
+                    let _ = open_port(&gate, port)
+                        .inspect_err(|error| tracing::error!("cannot publish a port: {error}"));
+                }
+            });
+        }
         while let Some(entrance) = entrances.recv().await {
             if let Err(error) = open(&gate, entrance) {
                 tracing::error!("the proxy cannot serve the sandbox: {error}");
@@ -69,9 +80,11 @@ fn open(gate: &Rc<Gate>, entrance: Entrance) -> io::Result<()> {
     for listener in listeners.proxy {
         (gate.relay.own_listeners.borrow_mut()).push(listener.local_addr()?);
         let member = Rc::clone(&member);
-        accept(listener, move |socket| match Client::new(&member, None) {
-            Ok(client) => drop(spawn_local(greet(client, socket))),
-            Err(busy) => drop(rustix::net::send(socket, &busy.wire(), SendFlags::empty())),
+        accept(listener, move |socket| {
+            match Client::new(&member, None, 0) {
+                Ok(client) => drop(spawn_local(greet(client, socket))),
+                Err(busy) => drop(rustix::net::send(socket, &busy.wire(), SendFlags::empty())),
+            }
         })?;
     }
     for listener in listeners.relay {
@@ -79,10 +92,7 @@ fn open(gate: &Rc<Gate>, entrance: Entrance) -> io::Result<()> {
         accept(listener, move |socket| relay::arrive(&gate, socket))?;
     }
     for port in listeners.published {
-        let gate = Rc::clone(gate);
-        accept(port.listener, move |socket| {
-            publish::enter(&gate, socket, port.ports)
-        })?;
+        open_port(gate, port)?;
     }
     if let Some(channel) = listeners.refreshed {
         refresh_secrets(Rc::clone(&member), channel)?;
@@ -93,6 +103,21 @@ fn open(gate: &Rc<Gate>, entrance: Entrance) -> io::Result<()> {
     listeners
         .guard
         .map_or(Ok(()), |guard| relay::serve(member, guard))
+}
+
+/// Its listener closes with its rule.
+fn open_port(gate: &Rc<Gate>, port: Published) -> io::Result<()> {
+    let (gate, mut rules) = (Rc::clone(gate), gate.rules.clone());
+    let accepting = accept(port.listener, move |socket| {
+        publish::enter(&gate, socket, port.ports)
+    })?;
+    spawn_local(async move {
+        let _ = rules
+            .wait_for(|policy| !policy.published().contains(&port.ports))
+            .await;
+        accepting.abort();
+    });
+    Ok(())
 }
 
 fn refresh_secrets(member: Rc<Member>, channel: Channel) -> io::Result<()> {
@@ -110,12 +135,15 @@ fn refresh_secrets(member: Rc<Member>, channel: Channel) -> io::Result<()> {
     Ok(())
 }
 
-fn accept(listener: std::net::TcpListener, each: impl Fn(TcpStream) + 'static) -> io::Result<()> {
+fn accept(
+    listener: std::net::TcpListener,
+    each: impl Fn(TcpStream) + 'static,
+) -> io::Result<tokio::task::JoinHandle<()>> {
     listener.set_nonblocking(true)?;
     // Accepted sockets inherit it. The sender has already chosen what to put into one packet.
     sockopt::set_tcp_nodelay(&listener, true)?;
     let listener = TcpListener::from_std(listener)?;
-    spawn_local(async move {
+    Ok(spawn_local(async move {
         loop {
             match listener.accept().await {
                 Ok((socket, _)) => each(socket),
@@ -125,8 +153,7 @@ fn accept(listener: std::net::TcpListener, each: impl Fn(TcpStream) + 'static) -
                 }
             }
         }
-    });
-    Ok(())
+    }))
 }
 
 /// Serves a client that knows that it talks to a proxy.

@@ -87,7 +87,7 @@ fn a_proxy_with_a_password_serves_only_those_who_know_it() {
 }
 
 #[test]
-fn the_callback_is_asked_once_and_only_about_hosts_that_no_rule_names() {
+fn the_owner_is_asked_only_about_hosts_that_no_rule_names() {
     let (_server, port) = listener();
     let questions = Arc::new(AtomicUsize::new(0));
     let asked = Arc::clone(&questions);
@@ -96,9 +96,9 @@ fn the_callback_is_asked_once_and_only_about_hosts_that_no_rule_names() {
             hosts: "127.0.0.1 yes.test no.test denied.test".into(),
             resolv_conf: String::new(),
         }),
-        ask: Some(Arc::new(move |host, _| {
+        ask: Some(Arc::new(move |question, reply| {
             asked.fetch_add(1, Ordering::SeqCst);
-            host.name() != Some("no.test")
+            reply(!question.target.starts_with("no.test:"));
         })),
         ..Options::default()
     };
@@ -114,8 +114,6 @@ fn the_callback_is_asked_once_and_only_about_hosts_that_no_rule_names() {
     assert_eq!(outcome("127.0.0.2"), ("403".into(), 0));
     assert_eq!(outcome("no.test"), ("403".into(), 1));
     assert_eq!(outcome("yes.test"), ("200".into(), 2));
-    assert_eq!(outcome("yes.test"), ("200".into(), 2));
-    proxy.rules().replace(policy(network.clone())).unwrap();
     assert_eq!(outcome("yes.test"), ("200".into(), 3));
     network["strictAllowlist"] = true.into();
     proxy.rules().replace(policy(network)).unwrap();
@@ -147,6 +145,7 @@ fn a_member_that_joins_later_shares_the_relay_and_gets_its_own_reports() {
     };
     proxy.serve(listeners, second_reporter, Secrets::default());
     let dial = FromGuard::Dial {
+        command: 0,
         ticket: [1; 16],
         address: server.local_addr().unwrap(),
         blocking: true,

@@ -2,6 +2,7 @@
 
 #[cfg(target_os = "linux")]
 pub mod cgroup;
+pub mod control;
 #[cfg(target_os = "linux")]
 pub mod launch;
 pub mod logs;

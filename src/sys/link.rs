@@ -3,11 +3,11 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::channel::Channel;
 
@@ -15,6 +15,57 @@ use crate::channel::Channel;
 const PIECE: usize = 24 * 1024;
 /// Far above an environment and a settings file together.
 const MAX_BYTES: usize = 32 << 20;
+
+/// An error that has come from another process, with what its receiver may have to know of it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub cause: Cause,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    Other,
+    /// The host does not let us make namespaces, or use them.
+    NoNamespaces,
+    /// The program does not exist.
+    NotFound,
+    /// It exists, and cannot be run.
+    NotRunnable,
+}
+
+impl Cause {
+    pub fn of(error: &anyhow::Error) -> Self {
+        error
+            .downcast_ref::<Failure>()
+            .map_or(Self::Other, |failure| failure.cause)
+    }
+
+    pub fn error(self, text: impl Into<String>) -> anyhow::Error {
+        Failure {
+            cause: self,
+            text: text.into(),
+        }
+        .into()
+    }
+}
+
+impl Failure {
+    pub fn of(error: &anyhow::Error) -> Self {
+        Self {
+            cause: Cause::of(error),
+            text: format!("{error:#}"),
+        }
+    }
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl std::error::Error for Failure {}
 
 /// Each side knows from its place in the conversation what type comes next.
 #[derive(Debug)]
@@ -46,7 +97,7 @@ impl Link {
 
     /// Makes the other side's `receive` fail with `error`. Says whether anyone was there.
     pub fn fail(&self, error: &anyhow::Error) -> bool {
-        self.transmit(&Err::<(), _>(format!("{error:#}")), &[])
+        self.transmit(&Err::<(), _>(Failure::of(error)), &[])
             .is_ok()
     }
 
@@ -73,8 +124,8 @@ impl Link {
                 "a message is longer than {MAX_BYTES} bytes"
             );
             if last {
-                let message: Result<T, String> = serde_json::from_str(&text)?;
-                return Ok(Some((message.map_err(|text| anyhow!(text))?, fds)));
+                let message: Result<T, Failure> = serde_json::from_str(&text)?;
+                return Ok(Some((message?, fds)));
             }
         }
         Ok(None)
@@ -151,11 +202,15 @@ mod tests {
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 far.send(&long, &[far.as_fd()]).unwrap();
-                far.fail(&anyhow!("cause").context("step"));
+                far.fail(&Cause::NotFound.error("cause").context("step"));
             });
             let (text, fds) = near.receive::<String>().unwrap();
             assert_eq!((text == long, fds.len()), (true, 1));
-            assert_eq!(near.wait().unwrap_err().to_string(), "step: cause");
+            let error = near.wait().unwrap_err();
+            assert_eq!(
+                (Cause::of(&error), &*error.to_string()),
+                (Cause::NotFound, "step: cause")
+            );
         });
     }
 }

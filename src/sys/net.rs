@@ -74,3 +74,11 @@ pub fn namespace_cookie(socket: BorrowedFd<'_>) -> Result<u64> {
     })?;
     Ok(cookie)
 }
+
+/// The process that made the other end of a Unix socket. One outside our pid namespace has no id.
+pub fn peer_pid(socket: BorrowedFd<'_>) -> Result<rustix::process::Pid> {
+    let peer = nix::sys::socket::getsockopt(&socket, nix::sys::socket::sockopt::PeerCredentials);
+    peer.ok()
+        .and_then(|peer| rustix::process::Pid::from_raw(peer.pid()))
+        .ok_or(rustix::io::Errno::SRCH)
+}

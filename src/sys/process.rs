@@ -181,8 +181,8 @@ pub fn write_memory(pid: Pid, address: u64, from: &[u8]) -> Result<usize> {
     transfer(libc::SYS_process_vm_writev, pid, address, local)
 }
 
-/// Another process's hard limit on `resource`.
-pub fn hard_limit(pid: Pid, resource: u32) -> Result<u64> {
+/// Another process's soft and hard limits on `resource`.
+pub(crate) fn limits(pid: Pid, resource: u32) -> Result<[u64; 2]> {
     let mut limits = [0u64; 2];
     // SAFETY: with no new limits the kernel only writes the two old ones.
     check(unsafe {
@@ -194,5 +194,5 @@ pub fn hard_limit(pid: Pid, resource: u32) -> Result<u64> {
             limits.as_mut_ptr(),
         )
     })?;
-    Ok(limits[1])
+    Ok(limits)
 }

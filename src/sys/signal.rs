@@ -14,7 +14,13 @@ pub fn send_to_child(child: Pid, signal: i32) -> Result<()> {
     check(unsafe { libc::kill(child.as_raw_pid(), signal) }).map(drop)
 }
 
-/// Signals the process of a pidfd.
+/// The same for the process group that the child leads.
+pub fn send_to_group(child: Pid, signal: i32) -> Result<()> {
+    // SAFETY: no memory is involved.
+    check(unsafe { libc::killpg(child.as_raw_pid(), signal) }).map(drop)
+}
+
+/// Signals the process of a pidfd, or of a folder in `/proc`.
 pub fn send(pidfd: BorrowedFd<'_>, signal: i32) -> Result<()> {
     let (call, fd) = (libc::SYS_pidfd_send_signal, pidfd.as_raw_fd());
     // SAFETY: with no `siginfo_t` the kernel reads no memory.

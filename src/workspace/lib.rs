@@ -5,6 +5,7 @@ pub mod programs;
 pub mod sources;
 mod store;
 mod tree;
+pub mod trust;
 mod warm;
 
 pub use caches::{Provision, point_tools, recall_caches};

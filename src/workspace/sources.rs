@@ -42,13 +42,77 @@ pub fn state_roots() -> [Option<PathBuf>; 3] {
     ]
 }
 
-/// The settings in the `named` file or the default one, and that file's absolute path.
-pub fn find_settings(named: Option<&Path>) -> Result<(Settings, Option<PathBuf>)> {
-    let (settings, _) = Settings::find(named, std::env::home_dir().as_deref())?;
-    Ok((settings, settings_path(named)?))
+/// The one of those that this process records containers and sandboxes in.
+pub fn state_root() -> Result<PathBuf> {
+    use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+    let [system, session, last] = state_roots();
+    #[cfg(target_os = "linux")]
+    let is_rootless = srt_sys::procfs::is_rootless();
+    #[cfg(not(target_os = "linux"))]
+    let is_rootless = true;
+    if let Some(path) = if is_rootless { session } else { system } {
+        return Ok(path);
+    }
+    // Anyone can make a name in /tmp first, and the state says which hooks to run.
+    let path = last.unwrap_or_default();
+    let _ = fs::DirBuilder::new().mode(0o700).create(&path);
+    let found = path
+        .symlink_metadata()
+        .with_context(|| format!("making {}", path.display()))?;
+    anyhow::ensure!(
+        found.is_dir()
+            && found.uid() == rustix::process::geteuid().as_raw()
+            && found.mode() & 0o077 == 0,
+        "{} is not a private folder of yours; set XDG_RUNTIME_DIR",
+        path.display()
+    );
+    Ok(path)
 }
 
-/// That path alone.
+/// Settings, and where they came from.
+pub struct Found {
+    pub settings: Settings,
+    /// The absolute path of their file, which may be absent.
+    pub file: Option<PathBuf>,
+    /// The folder of the project whose file that is. Their relative paths start there.
+    pub project: Option<PathBuf>,
+}
+
+impl From<Settings> for Found {
+    fn from(settings: Settings) -> Self {
+        Self {
+            settings,
+            file: None,
+            project: None,
+        }
+    }
+}
+
+/// The settings in the `named` file, or else in the project's if it is trusted, or else in the user's.
+pub fn find_settings(named: Option<&Path>) -> Result<Found> {
+    let near = || crate::trust::project_file(&std::env::current_dir().ok()?);
+    if let Some(file) = named.is_none().then(near).flatten() {
+        if let Some(content) = crate::trust::trusted(&file) {
+            let settings = Settings::parse(&content, &file.display().to_string())?;
+            return Ok(Found {
+                settings,
+                project: file.parent().map(Path::to_owned),
+                file: Some(file),
+            });
+        }
+        eprintln!(
+            "srt: {file:?} is not used, since you have not trusted it as it is now; see `srt-runtime trust`"
+        );
+    }
+    let (settings, _) = Settings::find(named, std::env::home_dir().as_deref())?;
+    Ok(Found {
+        settings,
+        file: settings_path(named)?,
+        project: None,
+    })
+}
+
+/// The absolute path of the `named` file, or of the user's.
 pub fn settings_path(named: Option<&Path>) -> Result<Option<PathBuf>> {
     let path = named.map(Path::to_owned).or_else(default_file);
     path.map_or(Ok(None), |path| on_disk(&path))

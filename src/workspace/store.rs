@@ -71,7 +71,7 @@ fn stores() -> Vec<PathBuf> {
 }
 
 /// The hash is FNV-1a. It need not resist collisions, since the record holds the whole path.
-fn name(workspace: &Path) -> String {
+pub(crate) fn name(workspace: &Path) -> String {
     let bytes = workspace.as_os_str().as_bytes().iter();
     let hash = bytes.fold(0xcbf2_9ce4_8422_2325_u64, |hash, byte| {
         (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3)

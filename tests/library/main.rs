@@ -2,6 +2,8 @@
 
 mod commands;
 mod examples;
+#[cfg(target_os = "linux")]
+mod lasting;
 mod network;
 #[cfg(target_os = "linux")]
 mod verdicts;

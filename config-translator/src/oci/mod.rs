@@ -11,7 +11,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 
 pub use mirrors::Mirror;
-pub use mount_plan::{COPY_SYMLINK, MASK, MIRROR, MountPlan, Planner};
+pub use mount_plan::{COPY_SYMLINK, MASK, MIRROR, MountPlan, Planner, mount_point};
 use oci_spec::runtime::{
     Capability, Linux, LinuxCapabilities, LinuxIdMapping, LinuxIdMappingBuilder, LinuxNamespace,
     LinuxNamespaceType, Mount, Process, Root, Spec, User,

@@ -96,6 +96,36 @@ fn covers(
         guarded,
     } = planner;
     let (mut points, closed) = points(files, anchors);
+    // These get mounts of their own, so that a change of the rules can be made on them alone.
+    let changes = files
+        .layers()
+        .iter()
+        .flat_map(|layer| layer.changes.paths());
+    let mut apart: BTreeSet<_> = changes
+        .filter_map(|(path, opens)| mount_point(files, path, opens))
+        .collect();
+    points.extend(apart.iter().cloned());
+    let granted: Vec<_> = files
+        .layers()
+        .iter()
+        .flat_map(|layer| layer.changes.paths())
+        .filter(|(_, opens)| *opens)
+        .filter_map(|(path, _)| mount_point(files, path, true))
+        .collect();
+    if is_read_only.is_some()
+        && *guarded
+        && cwd.parent().is_some()
+        && !anchors
+            .iter()
+            .flatten()
+            .any(|anchor| cwd.starts_with(anchor))
+        && files.may_read(cwd).allowed
+        && !is_kernels(cwd)
+        && files.layers().iter().all(|layer| !layer.writes_by_default)
+    {
+        points.insert(cwd.clone());
+        apart.insert(cwd.clone());
+    }
     let access = |path: &Path| {
         let opens = |(layer, anchors): (&Layer, &BTreeSet<PathBuf>)| {
             let anchored = path.ancestors().any(|folder| anchors.contains(folder));
@@ -103,7 +133,13 @@ fn covers(
                 .ancestors()
                 .any(|folder| layer.deny_write.exactly(folder).is_some());
             let private = layer.private.covering(path).is_some();
-            !frozen && (private || (!is_kernels(path) && (anchored || layer.writes_by_default)))
+            let is_open = !frozen
+                && (private || (!is_kernels(path) && (anchored || layer.writes_by_default)));
+            match layer.changes.opens(path) {
+                Some(true) => !frozen || files.may_change(path, &|_| false).allowed,
+                Some(false) => false,
+                None => is_open || granted.iter().any(|folder| folder == path),
+            }
         };
         let is_masked = is_read_only.is_some() && files.is_masked(path);
         if is_masked
@@ -144,7 +180,7 @@ fn covers(
         let mirror = mirrors
             .contains_key(point)
             .then(|| (point.clone(), Access::Mirror));
-        if wanted == inherited {
+        if wanted == inherited && (wanted == Access::Hidden || !apart.contains(point)) {
             planned.extend(mirror);
             continue;
         }
@@ -183,6 +219,15 @@ fn covers(
         }
     }
     covers
+}
+
+/// Where the mounts change for a grant or a revocation at `path`. What may be written and is not a
+/// folder needs the folder around it, so that it can be made and replaced.
+pub fn mount_point(files: &FilePolicy, path: &Path, opens: bool) -> Option<PathBuf> {
+    let folder = path.ancestors().find(|folder| folder.is_dir());
+    let folder = folder
+        .filter(|folder| opens && folder.parent().is_some() && files.may_read(folder).allowed);
+    folder.or(path.exists().then_some(path)).map(Path::to_owned)
 }
 
 /// The existing paths that have to be mounted writable for one layer's grants.

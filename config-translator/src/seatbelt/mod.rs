@@ -126,6 +126,12 @@ fn network(
     if !sockets.is_empty() {
         profile.allow("system-socket", [Filter::Words("socket-domain", "AF_UNIX")]);
     }
+    let opens_some = !sockets.is_empty();
     profile.allow("network-bind network-inbound network-outbound", sockets);
+    // The control sockets of every sandbox.
+    profile.deny(
+        "network-outbound",
+        opens_some.then(|| Filter::regex(r"/\.sandboxes/")),
+    );
     Ok(())
 }

@@ -13,6 +13,10 @@ use super::{Error, PathEntry, Settings};
 pub enum Addition {
     /// For `filesystem.allowWrite`.
     Write(PathEntry),
+    /// For `filesystem.allowRead`.
+    Read(PathEntry),
+    /// For `network.publish`.
+    Publish(String),
     /// For `network.allowedDomains`.
     Host(String),
     /// For `network.allowUnixSockets`.
@@ -24,6 +28,8 @@ impl Addition {
     pub fn list(&self) -> (&'static str, &'static str) {
         match self {
             Self::Write(_) => ("filesystem", "allowWrite"),
+            Self::Read(_) => ("filesystem", "allowRead"),
+            Self::Publish(_) => ("network", "publish"),
             Self::Host(_) => ("network", "allowedDomains"),
             Self::Socket(_) => ("network", "allowUnixSockets"),
         }
@@ -38,6 +44,10 @@ impl Addition {
         } = settings;
         match self {
             Self::Write(path) => filesystem.get_or_insert_default().allow_write.push(path),
+            Self::Read(path) => filesystem.get_or_insert_default().allow_read.push(path),
+            Self::Publish(ports) => network
+                .publish
+                .extend(serde_json::from_value::<super::Publish>(ports.into()).ok()),
             Self::Host(host) => network.allowed_domains.push(host),
             Self::Socket(path) => network.allow_unix_sockets.push(path),
         }
@@ -45,8 +55,8 @@ impl Addition {
 
     fn json(&self) -> String {
         match self {
-            Self::Write(entry) => json!(entry),
-            Self::Host(text) | Self::Socket(text) => json!(text),
+            Self::Write(entry) | Self::Read(entry) => json!(entry),
+            Self::Host(text) | Self::Socket(text) | Self::Publish(text) => json!(text),
         }
         .to_string()
     }

@@ -32,6 +32,12 @@ pub struct Filesystem {
     /// Paths that cannot be written, whatever else allows them.
     #[serde(skip_serializing_if = "is_default")]
     pub deny_write: Vec<PathEntry>,
+    /// Paths that are hidden until the owner says yes to a read.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ask_read: Vec<PathEntry>,
+    /// Paths at which each write waits for the owner's yes, inside a write root or outside.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ask_write: Vec<PathEntry>,
     /// Lets any key of a repository's config change, including those that run programs.
     #[serde(skip_serializing_if = "is_default")]
     pub allow_git_config: bool,

@@ -33,7 +33,7 @@ pub use network::{AmbiguousTarget, Network, ParentProxy, Publish, TlsTerminate};
 pub use presets::Preset;
 pub use read::{DEFAULT_FILE, Error, MAX_BYTES, read_file};
 pub use requests::Restriction;
-pub use resources::Resources;
+pub use resources::{Resources, parse_duration};
 pub use schema::schema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -69,6 +69,15 @@ pub struct Settings {
     /// Limits on memory, processors, processes and time.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Resources,
+    /// How long a question waits before it counts as refused, written as for `resources.timeout`.
+    /// The default is "2m".
+    #[serde(
+        skip_serializing_if = "is_default",
+        serialize_with = "resources::write_duration",
+        deserialize_with = "resources::read_duration"
+    )]
+    #[schemars(with = "Option<resources::Amount>")]
+    pub ask_timeout: Option<std::time::Duration>,
     /// Device nodes to pass in beyond the harmless ones, as globs such as "/dev/nvidia*".
     #[serde(skip_serializing_if = "is_default")]
     pub devices: Vec<String>,

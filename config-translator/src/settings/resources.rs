@@ -51,7 +51,7 @@ pub struct Resources {
 /// A number, or a number with a unit.
 #[derive(JsonSchema)]
 #[schemars(extend("type" = ["string", "number"]))]
-struct Amount;
+pub(super) struct Amount;
 
 /// A kind of amount, counted in its smallest unit.
 #[derive(Clone, Copy)]
@@ -160,18 +160,27 @@ fn write_size<S: Serializer>(bytes: &Option<u64>, serializer: S) -> Result<S::Ok
     bytes.map(|bytes| BYTES.write(bytes)).serialize(serializer)
 }
 
-fn read_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Duration>, D::Error> {
+pub(super) fn read_duration<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Duration>, D::Error> {
     let milliseconds = deserializer.deserialize_any(MILLISECONDS)?;
     Ok(milliseconds.map(Duration::from_millis))
 }
 
-fn write_duration<S: Serializer>(
+pub(super) fn write_duration<S: Serializer>(
     time: &Option<Duration>,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {
     let milliseconds = time.map(|time| u64::try_from(time.as_millis()).unwrap_or(u64::MAX));
     let text = milliseconds.map(|amount| MILLISECONDS.write(amount));
     text.serialize(serializer)
+}
+
+/// A time as the settings write it, for a command line.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let read = read_duration(de::value::StrDeserializer::<de::value::Error>::new(text));
+    read.map_err(|error| error.to_string())?
+        .ok_or_else(|| "it is empty".to_owned())
 }
 
 #[cfg(test)]

@@ -99,6 +99,8 @@ fn filesystem(files: &Filesystem) -> Checked {
         (&files.allow_read, "filesystem.allowRead"),
         (&files.allow_write, "filesystem.allowWrite"),
         (&files.deny_write, "filesystem.denyWrite"),
+        (&files.ask_read, "filesystem.askRead"),
+        (&files.ask_write, "filesystem.askWrite"),
     ] {
         each(list, key, |entry| !entry.path.is_empty(), "is empty")?;
     }

@@ -259,3 +259,9 @@ pub struct Exec {
     #[arg(required = true, trailing_var_arg = true, value_name = "ID [COMMAND]")]
     pub words: Vec<String>,
 }
+
+impl Globals {
+    pub fn root(&self) -> Option<&std::path::Path> {
+        self.root.as_deref()
+    }
+}

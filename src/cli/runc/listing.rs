@@ -20,8 +20,7 @@ pub fn containers(root: &Root, format: Format, quiet: bool) -> Result<()> {
     if format == Format::Json {
         return print(&serde_json::to_string(&reports)?);
     }
-    let mut rows = vec![["ID", "PID", "STATUS", "BUNDLE", "CREATED", "OWNER"].map(str::to_owned)];
-    rows.extend(reports.into_iter().map(|one| {
+    let rows = reports.into_iter().map(|one| {
         [
             one.id.to_owned(),
             one.pid.to_string(),
@@ -30,21 +29,11 @@ pub fn containers(root: &Root, format: Format, quiet: bool) -> Result<()> {
             one.created.to_owned(),
             one.owner,
         ]
-    }));
-    let widths: [_; 6] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
     });
-    rows.iter().try_for_each(|row| {
-        let cells: Vec<_> = row
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}"))
-            .collect();
-        print(cells.join("   ").trim_end())
-    })
+    print(
+        crate::cli::runtime::table(["ID", "PID", "STATUS", "BUNDLE", "CREATED", "OWNER"], rows)
+            .trim_end(),
+    )
 }
 
 pub fn processes(container: &Container, format: Format, options: &[String]) -> Result<()> {

@@ -31,7 +31,7 @@ pub fn run(globals: Globals, verb: Verb) -> ExitCode {
     ExitCode::from(carry_out(&globals, verb).unwrap_or_else(|error| {
         log.failure(&error);
         if is_like_srt {
-            run::status_for(&error)
+            srt_sandbox::launch::status::of_failure(&error)
         } else {
             failure
         }
@@ -56,6 +56,13 @@ fn carry_out(globals: &Globals, verb: Verb) -> Result<u8> {
         Verb::Kill { all, id, signal } => root()?.open(&id)?.kill(signal_number(&signal)?, all)?,
         Verb::Delete { force, id } => match root()?.find(&id)? {
             Some(mut container) => container.delete(force)?,
+            None if let Ok(sandbox) = root()?.registry().connect(&id) => {
+                anyhow::ensure!(
+                    force,
+                    "sandbox {id} is running; to end it and all that is in it, add --force"
+                );
+                sandbox.close()?;
+            }
             None if force => root()?.sweep(&id)?,
             None => root()?.open(&id)?.delete(force)?,
         },

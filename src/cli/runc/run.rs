@@ -45,14 +45,3 @@ impl Run {
         })
     }
 }
-
-/// The status that `srt` gives for the same failure. It comes from another process, so it is known
-/// by the words that engines know it by.
-pub fn status_for(error: &anyhow::Error) -> u8 {
-    let cause = error.root_cause().to_string();
-    match cause.strip_prefix("exec: ") {
-        Some(cause) if cause.ends_with("permission denied") => 126,
-        Some(_) => 127,
-        None => FAILURE,
-    }
-}

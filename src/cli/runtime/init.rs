@@ -18,6 +18,8 @@ const SIGNS: [(&str, &[&str]); 6] = [
     ("github", &[".github"]),
 ];
 
+use srt_workspace::trust;
+
 #[derive(Debug, clap::Args)]
 pub struct Init {
     /// The file to write, which must not exist
@@ -38,10 +40,22 @@ impl Init {
         {
             bail!("{name} exists already; edit it, or name another file with --output");
         }
+        let text = starting_file(Path::new("."));
         created
-            .and_then(|mut file| file.write_all(starting_file(Path::new(".")).as_bytes()))
+            .and_then(|mut file| file.write_all(text.as_bytes()))
             .with_context(|| format!("cannot write {name}"))?;
-        eprintln!("Wrote {name}. Run a command under it with: srt --settings {name} COMMAND");
+        let file = self.output.canonicalize()?;
+        let is_projects = file.parent().and_then(trust::project_file).as_ref() == Some(&file);
+        let is_trusted = is_projects
+            && trust::trust(&file, text.as_bytes())
+                .inspect_err(|error| eprintln!("srt-runtime: {error:#}"))
+                .is_ok();
+        let flag = if is_trusted {
+            String::new()
+        } else {
+            format!(" --settings {name}")
+        };
+        eprintln!("Wrote {name}. Run a command under it with: srt{flag} COMMAND");
         Ok(())
     }
 }

@@ -1,13 +1,17 @@
 //! The `srt-runtime` command: the tools for writing a policy, and the verbs of an OCI runtime.
 
+mod approve;
 mod bundle;
 mod cache;
 mod check;
+mod grants;
 mod init;
 mod learn;
 mod manual;
 mod question;
+mod running;
 mod source;
+mod trust;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -58,6 +62,16 @@ enum Tool {
     Explain(question::Explain),
     /// Print the settings with the additions that a log's refusals call for
     Learn(learn::Learn),
+    /// Let `srt` use the project's .srt-settings.json, as it is now
+    Trust(trust::Trust),
+    /// List the sandboxes that run
+    Sandboxes(running::List),
+    /// Widen a running sandbox
+    Allow(grants::Allow),
+    /// Narrow a running sandbox
+    Revoke(grants::Change),
+    /// Answer a running sandbox's questions as they come
+    Approve(approve::Approve),
     /// List or clear the caches that presets keep for each project
     Cache(cache::Cache),
     /// Write an OCI bundle that runs a command on this host under the settings
@@ -77,7 +91,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     match cli.command {
         Command::Container(verb) => runc::run(cli.globals, *verb),
-        Command::Tool(tool) => tool.run().unwrap_or_else(|error| {
+        Command::Tool(tool) => tool.run(cli.globals.root()).unwrap_or_else(|error| {
             eprintln!("srt-runtime: {error:#}");
             ExitCode::from(FAILED)
         }),
@@ -85,12 +99,18 @@ pub fn main() -> ExitCode {
 }
 
 impl Tool {
-    fn run(self) -> Result<ExitCode> {
+    /// `root` is the state folder, if it is not the usual one.
+    fn run(self, root: Option<&std::path::Path>) -> Result<ExitCode> {
         match self {
             Self::Explain(explain) => return explain.run(),
             Self::Init(init) => init.run(),
             Self::Check(source) => check::run(&source),
             Self::Learn(learn) => learn.run(),
+            Self::Trust(trust) => trust.run(),
+            Self::Sandboxes(list) => list.run(root),
+            Self::Allow(allow) => allow.run(root),
+            Self::Revoke(change) => change.revoke(root),
+            Self::Approve(approve) => approve.run(root),
             Self::Cache(cache) => cache.run(),
             Self::Bundle(bundle) => bundle.run(),
             Self::Seatbelt(source) => print_profile(&source),
@@ -122,6 +142,29 @@ fn print_profile(source: &Source) -> Result<()> {
             .extend(path.map(|(start, rest)| start.join(rest)));
     }
     print(seatbelt::profile(&loaded.settings, &loaded.policy.files, &run)?.to_string())
+}
+
+/// Lines of columns that are padded to one width each.
+pub(super) fn table<const N: usize>(
+    head: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let rows = Vec::from_iter([head.map(str::to_owned)].into_iter().chain(rows));
+    let widths: [_; N] = std::array::from_fn(|column| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    });
+    let line = |row: &[String; N]| {
+        let cells = Vec::from_iter(
+            row.iter()
+                .zip(widths)
+                .map(|(cell, width)| format!("{cell:width$}")),
+        );
+        cells.join("   ").trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
 }
 
 /// A reader that stops early, as `head` does, is no failure.

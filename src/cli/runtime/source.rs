@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use config_translator::policy::{Context, Policy};
 use config_translator::settings::Settings;
-use srt_workspace::sources;
-use srt_workspace::sources::{find_settings, settings_path};
+use srt_workspace::sources::{self, find_settings, settings_path};
+use srt_workspace::trust;
 
 #[derive(Debug, clap::Args)]
 pub struct Source {
-    /// The settings file [default: ~/.srt-settings.json]
+    /// The settings file [default: the project's .srt-settings.json if you trust it, or ~/.srt-settings.json]
     #[arg(short, long, value_name = "FILE")]
     pub settings: Option<PathBuf>,
 }
@@ -29,7 +29,7 @@ impl Source {
     }
 
     pub fn load_in(&self, context: Context) -> Result<Loaded> {
-        let settings = find_settings(self.settings.as_deref())?.0.expanded();
+        let settings = find_settings(self.settings.as_deref())?.settings.expanded();
         let policy = Policy::new(std::slice::from_ref(&settings), &context);
         let policy = policy.with_context(|| self.origin())?;
         for warning in policy.files.warnings() {
@@ -43,9 +43,19 @@ impl Source {
     }
 
     pub fn context(&self) -> Result<Context> {
-        let workspace = std::env::current_dir().context("cannot find the working directory")?;
-        let file = settings_path(self.settings.as_deref())?;
-        Ok(sources::context(workspace, file))
+        let cwd = std::env::current_dir().context("cannot find the working directory")?;
+        Ok(match self.projects() {
+            Some(file) => {
+                sources::context(file.parent().unwrap_or(&cwd).to_owned(), [file.clone()])
+            }
+            None => sources::context(cwd, settings_path(self.settings.as_deref())?),
+        })
+    }
+
+    /// The project's file, if that is the one to go by.
+    fn projects(&self) -> Option<PathBuf> {
+        let file = trust::project_file(&std::env::current_dir().ok()?);
+        file.filter(|file| self.settings.is_none() && trust::trusted(file).is_some())
     }
 
     /// The file to read, unless it is the default one and absent.
@@ -55,7 +65,10 @@ impl Source {
                 .ok()?
                 .filter(|path| path.symlink_metadata().is_ok())
         };
-        self.settings.clone().or_else(default)
+        self.settings
+            .clone()
+            .or_else(|| self.projects())
+            .or_else(default)
     }
 
     /// What errors call the settings.

@@ -58,6 +58,9 @@ impl Request<'_> {
             None => return Err(Errno::ROFS),
         }
         let (name, value) = self.extended_arguments(attribute)?;
+        if opened.is_none() {
+            object = self.writable_object(object)?;
+        }
         // A descriptor that is open for writing has been through this, or was handed in.
         if !is_written && alters(&object, attribute, &name, &value) {
             let access = match attribute {

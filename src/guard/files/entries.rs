@@ -15,6 +15,7 @@ impl Request<'_> {
         let text = self.caller.read_path(at.path)?;
         let found = self
             .entry(at.fd, &text)
+            .map(|entry| self.writable_entry(entry))
             .and_then(|entry| entry.status().map(|status| (entry, status)));
         found.map_err(|errno| self.lookup_failed(at.fd, &text, errno))
     }

@@ -103,7 +103,7 @@ impl Request<'_> {
     }
 
     /// Whether whoever started the sandbox sends the caller's output to `file`.
-    fn is_output(&self, file: &Object) -> bool {
+    pub(super) fn is_output(&self, file: &Object) -> bool {
         [1, 2].into_iter().any(|fd| {
             self.state.procfs.copy(self.caller, fd).is_ok_and(|held| {
                 fstat(&held).is_ok_and(|status| same_file(&status, &file.status))

@@ -8,6 +8,7 @@ mod links;
 mod mediated;
 mod moves;
 mod open;
+mod questions;
 mod reads;
 mod scans;
 mod siblings;
@@ -114,6 +115,9 @@ impl Request<'_> {
         {
             return Errno::ACCESS;
         }
+        if self.put_to_owner(srt_protocol::control::Access::Write, path, &rule) {
+            return errno;
+        }
         // Every JVM tries this, whatever TMPDIR says, and does well without.
         if !path
             .as_os_str()
@@ -141,7 +145,7 @@ impl Request<'_> {
         let domain = self.domain.clone();
         let files = &domain.policy.files;
         let verdict = self.ask(|host, _| host.judge_by_name(path, change));
-        if !verdict.allowed {
+        if !verdict.allowed && !self.is_approved(path, &verdict.rule) {
             return Err(self.refuse(path, verdict.rule));
         }
         if files.is_private(path) {

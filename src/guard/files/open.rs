@@ -134,7 +134,9 @@ impl Request<'_> {
             End::Entry(_, Some(_)) | End::Held(_) if !writes => {
                 self.open_for_reading(at, flags, resolve)
             }
-            End::Entry(entry, status) => self.open_entry(entry, status.as_ref(), flags, mode),
+            End::Entry(entry, status) => {
+                self.open_entry(self.writable_entry(entry), status.as_ref(), flags, mode)
+            }
             End::Held(object) => self.open_held(object, flags),
         }
     }
@@ -211,6 +213,11 @@ impl Request<'_> {
                 }
             }
             None if is_deleted => {}
+            // Landlock has rules for the first command's alone.
+            _ if self.command != 0
+                && kind(&object.status) == FileType::RegularFile
+                && flags & OFlags::RWMODE == OFlags::WRONLY
+                && self.is_output(&object) => {}
             _ => return self.leave_to_landlock(flags),
         }
         self.open_existing(object, flags)

@@ -5,14 +5,16 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use config_translator::policy::files::{is_kernels, resolve};
+use config_translator::policy::files::{is_kernels, key, resolve};
 use rustix::fs::{AtFlags, FileType, OFlags, ResolveFlags};
 use rustix::io::{Errno, Result};
+use srt_protocol::control::Access;
 use srt_protocol::events::Operation;
 
 use super::Opening;
 use crate::calls::At;
 use crate::lookup::kind;
+use crate::procfs::HANDLE;
 use crate::request::{Reply, Request};
 
 impl Request<'_> {
@@ -45,6 +47,14 @@ impl Request<'_> {
         let object = match self.object(at.fd, &text, follow) {
             Ok(object) => object,
             Err(errno) => {
+                let files = &self.domain.policy.files;
+                if let Some(path) = self
+                    .meant(at.fd, &text)
+                    .filter(|_| errno == Errno::ACCESS && files.hides())
+                    && let Some(reply) = self.ask_to_read(&path, flags)
+                {
+                    return reply;
+                }
                 self.report_hidden(Operation::FileRead, at.fd, &text, errno);
                 return Ok(Reply::Resume);
             }
@@ -52,6 +62,9 @@ impl Request<'_> {
         let Some(path) = &object.path else {
             return Ok(Reply::Resume);
         };
+        if let Some(reply) = self.ask_to_read(path, flags) {
+            return reply;
+        }
         let is_plain = matches!(
             kind(&object.status),
             FileType::RegularFile | FileType::Directory
@@ -70,6 +83,20 @@ impl Request<'_> {
             .or(Ok(Reply::Resume));
         }
         Ok(Reply::Resume)
+    }
+
+    /// How the open ends, if `path` is the owner's to decide on.
+    fn ask_to_read(&self, path: &Path, flags: OFlags) -> Option<Result<Reply>> {
+        let verdict = self.domain.policy.files.may_read(path);
+        if verdict.allowed || verdict.rule.key != key::ASK_READ || self.domain.parent.is_some() {
+            return None;
+        }
+        if self.approved.iter().any(|approved| approved == path) {
+            return Some(self.open_approved(path, flags));
+        }
+        let exists = self.on_host(path, HANDLE).err() != Some(Errno::NOENT);
+        (exists && self.put_to_owner(Access::Read, path, &verdict.rule))
+            .then_some(Err(Errno::ACCESS))
     }
 
     /// Says whether `path` may be read. Without mounts a denial is an error, since Landlock knows
@@ -98,7 +125,11 @@ impl Request<'_> {
             && let Some(path) = self.meant(fd, text)
         {
             let verdict = files.may_read(&path);
-            if !verdict.allowed {
+            let is_asked = || {
+                operation == Operation::FileWrite
+                    && self.put_to_owner(Access::Write, &path, &verdict.rule)
+            };
+            if !verdict.allowed && !is_asked() {
                 self.report(operation, &path, &verdict);
             }
         }

@@ -85,9 +85,9 @@ impl Request<'_> {
 }
 
 impl crate::Guard {
-    /// Lets the scanner read git's configuration where a mount hides it. `root` is the root
-    /// folder without those mounts.
-    pub fn scan_through(&mut self, root: std::os::fd::OwnedFd) {
+    /// `root` is the root folder as it was before the sandbox's mounts. Through it the guard reads git's
+    /// configuration where that is hidden, and writes what the owner opens later.
+    pub fn reach_through(&mut self, root: std::os::fd::OwnedFd) {
         let path = PathBuf::from(path_to(root.as_fd()));
         self.state.files.unmasked = Some((root, path));
     }

@@ -1,8 +1,7 @@
 //! Sandboxes inside the sandbox.
 //!
 //! A process can have only one seccomp listener, so a nested `srt` registers its policy with the
-//! guard that it already has. The guard marks the caller by lowering its hard `RLIMIT_LOCKS`, which
-//! the kernel has ignored since 2.4, children inherit, and the filter lets nobody change.
+//! guard that it already has. The guard gives the caller a [`Mark`] of its own.
 
 mod registration;
 
@@ -11,11 +10,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::rc::Rc;
 
 use anyhow::{Context as _, ensure};
+use config_translator::policy::files::PathChange;
 use config_translator::settings::MAX_BYTES;
 pub use registration::{Registration, is_guarded, refuse_datagrams};
 use rustix::io::{Errno, Result};
 use rustix::process::{Resource, Rlimit, Signal, kill_process, prlimit};
 use srt_sys::channel::Channel;
+use srt_sys::mark::{Mark, OUTERMOST};
 use srt_sys::seccomp::AddFdOptions;
 
 use super::caller::Caller;
@@ -26,8 +27,6 @@ use super::request::{Reply, Request};
 /// A `prctl` option that no kernel has: "SRT1".
 pub const REGISTER: u32 = 0x5352_5431;
 pub const MARK: u32 = Resource::Locks as u32;
-/// The mark of domain 0, which no process bears. Later domains count down from it.
-const MARKS: u64 = 1 << 48;
 const MAX_DOMAINS: usize = 256;
 const MAX_DEPTH: usize = 8;
 /// For the rules of all nested sandboxes together, each with its copy of those around it.
@@ -52,6 +51,27 @@ impl Nest {
         self.open.values()
     }
 
+    /// Applies the owner's `change` to the outermost domain, and so to those inside it.
+    pub fn change(
+        &mut self,
+        change: &PathChange,
+        ceiling: usize,
+    ) -> std::result::Result<PathChange, String> {
+        let mut files = self.open[&0].policy.files.clone();
+        let change = files.change(change, ceiling)?;
+        // A parent comes before its children.
+        for id in Vec::from_iter(self.open.keys().copied()) {
+            let mut domain = Domain::clone(&self.open[&id]);
+            domain.policy.files = domain.policy.files.within(&files);
+            domain.parent = domain
+                .parent
+                .and_then(|parent| self.open.get(&parent.id).cloned());
+            domain.git_paths.borrow_mut().reset();
+            self.open.insert(id, Rc::new(domain));
+        }
+        Ok(change)
+    }
+
     pub fn close(&mut self, closed: &Domain) {
         self.open
             .retain(|_, domain| domain.chain().all(|around| around.id != closed.id));
@@ -60,11 +80,11 @@ impl Nest {
     /// A process whose sandbox has ended is killed.
     pub fn domain_of(&self, caller: Caller, procfs: &Procfs) -> Result<Rc<Domain>> {
         let mark = if self.newest == 0 {
-            MARKS
+            OUTERMOST
         } else {
-            mark_of(caller, procfs)?
+            mark_of(caller, procfs)?.sandbox
         };
-        let id = MARKS
+        let id = OUTERMOST
             .checked_sub(mark)
             .filter(|id| *id <= self.newest)
             .unwrap_or(0);
@@ -75,18 +95,9 @@ impl Nest {
     }
 }
 
-fn mark_of(caller: Caller, procfs: &Procfs) -> Result<u64> {
-    srt_sys::process::hard_limit(caller.thread, MARK).or_else(|_| {
-        // That works only on a process of the same user.
-        let limits = procfs.read(&format!("{}/limits", caller.number))?;
-        let line = limits
-            .lines()
-            .find_map(|line| line.strip_prefix("Max file locks"));
-        let hard = line
-            .and_then(|line| line.split_whitespace().nth(1))
-            .ok_or(Errno::SRCH)?;
-        Ok(hard.parse().unwrap_or(u64::MAX))
-    })
+fn mark_of(caller: Caller, procfs: &Procfs) -> Result<Mark> {
+    Mark::of_pid(caller.thread)
+        .or_else(|_| Mark::of(procfs.entry(caller, ".", crate::procfs::HANDLE)?))
 }
 
 impl Request<'_> {
@@ -144,14 +155,17 @@ impl Request<'_> {
             "the rules of its nested sandboxes would take more than {MAX_RULES_MIB} MiB"
         );
         let id = self.state.nest.newest + 1;
-        let mark = Some(MARKS - id);
+        let (mark, command) = (
+            OUTERMOST - id,
+            mark_of(self.caller, &self.state.procfs)?.command,
+        );
         self.confirm()?;
         prlimit(
             Some(self.caller.thread),
             Resource::Locks,
             Rlimit {
-                current: mark,
-                maximum: mark,
+                current: Some(mark.min(command)),
+                maximum: Some(mark),
             },
         )
         .context(

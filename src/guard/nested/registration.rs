@@ -18,7 +18,7 @@ use super::REGISTER;
 use crate::domain::Watch;
 use crate::filter::DATAGRAMS;
 
-/// What a nested sandbox tells the guard. The two may be of different releases.
+/// What a nested sandbox tells the guard.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Registration {
     settings: Settings,
@@ -27,10 +27,7 @@ pub struct Registration {
     sources: Vec<OsString>,
     hidden: Vec<OsString>,
     private: Vec<OsString>,
-    /// An older release sends none.
-    #[serde(default)]
-    git: Option<git::Environment>,
-    #[serde(default)]
+    git: git::Environment,
     programs: Vec<OsString>,
     pub(super) relay: Vec<SocketAddr>,
     pub(super) watch: Watch,
@@ -73,7 +70,7 @@ impl Registration {
             programs: names(&context.programs),
             hidden: names(&context.hidden),
             private: names(&context.private),
-            git: Some(context.git.clone()),
+            git: context.git.clone(),
             relay,
             watch,
         }
@@ -93,7 +90,8 @@ impl Registration {
 
     fn context(&self) -> Context {
         let paths = |names: &[OsString]| names.iter().map(PathBuf::from).collect();
-        let mut context = Context {
+        Context {
+            git: self.git.clone(),
             sources: paths(&self.sources),
             programs: paths(&self.programs),
             hidden: paths(&self.hidden),
@@ -102,9 +100,7 @@ impl Registration {
                 PathBuf::from(&self.cwd),
                 self.home.as_ref().map(PathBuf::from),
             )
-        };
-        context.git = self.git.clone().unwrap_or(context.git);
-        context
+        }
     }
 
     /// Puts this process and its future children under the policy. Returns the sidecar's ends of

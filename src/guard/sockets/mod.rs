@@ -7,13 +7,14 @@ mod held;
 pub mod tcp;
 pub mod unix;
 
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{socket_domain, socket_type};
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType};
-use srt_protocol::relay::Ticket;
+use srt_protocol::relay::{DNS_ADDRESS, Ticket, source_of};
 pub use tcp::{Dialling, lend};
 
 use super::parked::Wait;
@@ -141,9 +142,14 @@ impl Request<'_> {
             AddressFamily::INET | AddressFamily::INET6 if self.domain.shares_namespaces => {
                 Err(Errno::ACCESS)
             }
-            _ => self
-                .confirm()
-                .and_then(|()| Connecting::new(socket, address).attempt()),
+            _ => self.confirm().and_then(|()| {
+                if self.command != 0 && tcp::parse(&address) == Some(DNS_ADDRESS) {
+                    // One that is bound already keeps its address.
+                    let _ =
+                        rustix::net::bind(&socket, &SocketAddr::from((source_of(self.command), 0)));
+                }
+                Connecting::new(socket, address).attempt()
+            }),
         };
         if matches!(reply, Ok(_) | Err(Errno::INPROGRESS)) {
             self.release(fd);

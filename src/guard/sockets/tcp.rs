@@ -153,7 +153,8 @@ impl Request<'_> {
         let address = SocketAddr::new(ip, spelled.port());
         let mut connecting = Connecting::new(socket, raw);
         // Announcing a connection to the proxy itself tells it which program made it.
-        let announces = address == PROXY_ADDRESS && self.domain.watch != Watch::Nothing;
+        let announces =
+            address == PROXY_ADDRESS && (self.domain.watch != Watch::Nothing || self.command != 0);
         if !announces
             && self
                 .state
@@ -181,6 +182,7 @@ impl Request<'_> {
                     address,
                     blocking,
                     program,
+                    command: self.command,
                 },
                 &[],
             )

@@ -9,6 +9,7 @@ use config_translator::policy::{Rule, Verdict};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat2};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use srt_protocol::control;
 use srt_protocol::events::{Operation, is_name_service};
 use srt_sys::seccomp::AddFdOptions;
 
@@ -115,6 +116,17 @@ impl Request<'_> {
                     path.is_some_and(|path| !self.domain.policy.files.may_read(path).allowed);
                 if kind(&target.status) != FileType::Socket && !hidden {
                     return Err(Errno::CONNREFUSED);
+                }
+                if let Some(path) = path.filter(|path| {
+                    path.parent()
+                        .is_some_and(|folder| folder.ends_with(control::FOLDER))
+                }) {
+                    self.report(
+                        Operation::UnixConnect,
+                        path,
+                        &Verdict::deny(Rule::bare("control socket")),
+                    );
+                    return Err(Errno::ACCESS);
                 }
                 self.permit_unix(path, self.holders_of(&target.status), text)?;
                 let address = address(path_to(target.fd.as_fd()).as_bytes());

@@ -6,17 +6,17 @@
 //! 1. `start` forks the [`sidecar`], which moves into the engine's network namespace, the outer one.
 //! 2. The first process forks the [`guard`], which mounts the file rules, makes the inner
 //!    namespace, and hands its sockets to the sidecar. In a host bundle the two swap places.
-//! 3. The first process takes its [`entry`] from the guard and becomes the program. Each `exec`
+//! 3. The first process takes its entry from the guard and becomes the program. Each `exec`
 //!    later gets the same entry from the sidecar.
 
 mod admission;
-pub mod control;
-pub mod entry;
 pub mod guard;
+pub mod handover;
 pub mod journal;
 mod pod;
 mod setting_up;
 pub mod sidecar;
+pub mod variables;
 
 use std::path::{Path, PathBuf};
 
@@ -51,7 +51,6 @@ pub struct Plan {
     /// The container whose inner namespace and proxy this one shares.
     shares_with: Option<String>,
     /// Whether `network.publish` may take a privileged port.
-    #[serde(default)]
     binds_low_ports: bool,
     /// The runtime's own folders, which a host bundle would otherwise see.
     state_root: PathBuf,

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::control;
-use super::control::Request;
+use super::handover;
+use super::handover::Request;
 use crate::node::Layers;
 use crate::state::{Container, Root};
 
@@ -41,6 +41,7 @@ pub fn remember(container: &Container, inode: u64) -> Result<()> {
 }
 
 pub fn forget(container: &Container) {
+    srt_protocol::control::Registry::new(container.folder.root()).forget(&container.control_name());
     let link = container
         .record
         .inner_network
@@ -66,7 +67,7 @@ pub fn find(root: &Root, namespace: &File) -> Result<Option<Pod>> {
     if owner.record.inner_network != Some(inode) || owner.init()?.is_none() {
         return Ok(None);
     }
-    let (rules, fds) = control::ask(&owner, &Request::Network, &[])?.receive()?;
+    let (rules, fds) = handover::ask(&owner, &Request::Network, &[])?.receive()?;
     let outer = fds
         .into_iter()
         .next()

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
 use config_translator::oci::Planner;
-use config_translator::policy::environment::EnvironmentPolicy;
-use config_translator::policy::{Context, Policy, git};
+use config_translator::policy::{Context, PRIVATE_TEMP, Policy, git};
 use config_translator::settings::Settings;
 use oci_spec::runtime::LinuxNamespaceType as Kind;
 use rustix::fs::{self, Mode, OFlags};
@@ -17,16 +16,15 @@ use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::thread::CapabilitySet;
 use srt_guard::{Calls, Watch};
-use srt_proxy::credentials;
-use srt_proxy::credentials::{FileReader, Secrets, Shown, Sources};
+use srt_proxy::credentials::{FileReader, Secrets, Shown};
 use srt_proxy::listeners::Listeners;
-use srt_sandbox::launch::landlock::LandlockOptions;
-use srt_sandbox::launch::mounts::{Extras, OWN_FOLDER};
-use srt_sandbox::launch::{caches, landlock, mounts, network, terminal, watcher};
+use srt_sandbox::launch::landlock::{self, LandlockOptions};
+use srt_sandbox::launch::mounts::{self, Extras, OWN_FOLDER};
+use srt_sandbox::launch::plan::{self, Places, Screen, Site};
+use srt_sandbox::launch::{caches, network, terminal, watcher};
 use srt_sys::link::Link;
 
-use super::entry::Terms;
-use super::{Plan, entry};
+use super::{Plan, variables};
 use crate::bundle::Bundle;
 use crate::program::{Program, groups};
 use crate::{capabilities, namespaces};
@@ -34,7 +32,10 @@ use crate::{capabilities, namespaces};
 pub struct SetUp {
     pub policy: Policy,
     pub watch: Watch,
-    pub terms: Terms,
+    pub calls: Calls,
+    pub screen: Screen,
+    /// The root as it was before the rules' mounts, if the guard will need it.
+    pub unmasked: Option<OwnedFd>,
     pub watched: (watcher::Start, Link),
     pub secrets: Secrets,
     /// Empty for a member of a pod, which uses its owner's.
@@ -57,9 +58,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         false => program.variable(name).map(Into::into),
     });
     let has_file_rules = bundle.is_host() || layers.iter().any(|layer| layer.filesystem.is_some());
-    let surroundings = entry::surroundings(has_file_rules);
-
-    let variables = entry::variables(process);
+    let variables = variables::of(process);
     caches::suit_bundle(&mut layers, &mut context, &variables)?;
     // A host bundle holds no secret, so there they come from whoever runs it.
     let originals = if bundle.is_host() {
@@ -76,32 +75,6 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
             capabilities: capabilities::running(process).bits(),
         },
     };
-    let system = rustix::system::uname();
-    let mut prepared = credentials::prepare(&Sources {
-        layers: &layers,
-        variables: &variables,
-        originals: &originals,
-        surroundings,
-        cwd: &context.cwd,
-        home: context.home.as_deref(),
-        folder: Path::new(OWN_FOLDER),
-        covers: true,
-        roots: &|| plan.roots.clone(),
-        hostname: Some(&system.nodename().to_string_lossy()),
-        read: &|path| reader.read(path),
-    })?;
-    // A pod's later members take their names from this file, so even one that is right is covered.
-    let hosts = Path::new("/etc/hosts");
-    if !bundle.is_host()
-        && prepared.files.iter().all(|file| file.path != hosts)
-        && let Ok(content) = reader.read(hosts)
-    {
-        prepared.files.push(Shown {
-            path: hosts.into(),
-            content,
-        });
-    }
-    context.hidden = std::mem::take(&mut prepared.hidden);
     if bundle.is_host() {
         context.hidden.push(plan.state_root.clone());
         context.programs.clone_from(&plan.programs);
@@ -112,20 +85,35 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
             .sources
             .extend(srt_workspace::sources::runtime_config_paths().chain(plan.event_log.clone()));
     }
-    let mut policy = Policy::new(&layers, &context)?;
-    let scanned = policy.files.expand_reads()?;
-    prepared.files.retain(|file| {
-        !policy.files.is_masked(&file.path) || policy.files.may_read(&file.path).allowed
-    });
-    caches::provide_to_bundle(&policy, &context, &mut prepared);
-    for warning in prepared
-        .warnings
-        .iter()
-        .map(String::as_str)
-        .chain(policy.files.warnings())
+    let mut made = plan::Plan::new(Site {
+        layers: &layers,
+        context,
+        variables: &variables,
+        originals: &originals,
+        places: Places {
+            temp: has_file_rules.then(|| PRIVATE_TEMP.into()),
+            own: OWN_FOLDER.into(),
+            helper: None,
+        },
+        reader: reader.clone(),
+        has_mounts: true,
+        has_dns: true,
+        roots: &|| plan.roots.clone(),
+    })?;
+    // A pod's later members take their names from this file, so even one that is right is covered.
+    let (hosts, shown) = (Path::new("/etc/hosts"), &mut made.prepared.files);
+    if !bundle.is_host()
+        && shown.iter().all(|file| file.path != hosts)
+        && let Ok(content) = reader.read(hosts)
     {
-        let _ = writeln!(io::stderr(), "srt-runtime: {warning}");
+        shown.push(Shown {
+            path: hosts.into(),
+            content,
+        });
     }
+    caches::provide_to_bundle(&made.policy, &made.context, &mut made.prepared);
+    made.warn("srt-runtime");
+    let (policy, context) = (&made.policy, &made.context);
 
     let mut listeners = Listeners::default();
     if plan.shares_with.is_none() {
@@ -139,7 +127,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     if bundle.is_host() {
         // The rules go on top of the bundle's own mounts, which were planned for the host as it was.
         mounts::build(
-            &caches::staged(bundle.whole_spec(), &policy, &context),
+            &caches::staged(bundle.whole_spec(), policy, context),
             &Extras {
                 terminal: terminal::name(),
                 ..Extras::default()
@@ -149,9 +137,10 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     let seals = capabilities::ceiling(process).contains(CapabilitySet::DAC_OVERRIDE);
     let outside = watcher::copy_namespace().context("copying the mount namespace")?;
     let planner = Planner::new(&policy.files, &context.cwd, context.home.as_deref(), true);
-    let covers = planner.plan(&policy.files, &mounts::is_read_only);
-    let own = mounts::cover(
-        &covers,
+    let unmasked = policy.files.asks().then(mounts::copy_root).transpose()?;
+    let mount_plan = planner.plan(&policy.files, &mounts::is_read_only);
+    let own = mounts::restrict(
+        &mount_plan,
         &context.cwd,
         // An engine's `/dev/shm` stays.
         config_translator::oci::temporary_mounts(
@@ -159,8 +148,8 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
             bundle.is_host() && Path::new("/dev/shm").is_dir(),
         ),
         &Extras {
-            shown: &prepared.files,
-            mirrors: Some(&covers.mirrors),
+            shown: &made.prepared.files,
+            mirrors: Some(&mount_plan.mirrors),
             seals,
             ..Extras::default()
         },
@@ -168,18 +157,6 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
 
     let (to_watcher, watchers) = Link::pair()?;
     watcher::hand_over(&to_watcher, own, seals, Some(outside))?;
-    let watched = watcher::Start {
-        context: context.clone(),
-        shown: prepared
-            .files
-            .iter()
-            .map(|file| file.path.clone())
-            .collect(),
-        is_guarded: true,
-        planner,
-        scanned,
-        reader,
-    };
     // Watching reads costs time, so it is done for a node that keeps a log.
     let watch = if plan.event_log.is_some() {
         Watch::Refusals
@@ -190,7 +167,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         user_namespaces: layers
             .iter()
             .all(|layer| layer.allow_nested_user_namespaces),
-        ..Calls::new(&policy, watch)
+        ..Calls::new(policy, watch)
     };
     // Each `exec` is a Landlock domain of its own, and must be able to signal the others.
     let options = LandlockOptions {
@@ -198,32 +175,18 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         refuses_writes: calls.writes,
         scopes_signals: false,
         host_devices: None,
+        has_stdio: true,
     };
     let ruleset = landlock::workload_ruleset(&options)?.context("Landlock is off")?;
 
-    let plain = EnvironmentPolicy::new(&layers)?.apply(variables, &surroundings);
-    let mut additions: Vec<_> = prepared
-        .environment
-        .iter()
-        .filter(|pair| plain.binary_search(pair).is_err())
-        .cloned()
-        .collect();
-    let java = credentials::java_options(&plain, Path::new(OWN_FOLDER));
-    let has_key_store = additions.contains(&java);
-    additions.retain(|pair| *pair != java);
-    let terms = Terms {
-        has_key_store,
-        calls,
-        has_file_rules,
-        variables: entry::joined(&prepared.environment).collect(),
-        additions: entry::joined(&additions).collect(),
-    };
     Ok(SetUp {
-        watched: (watched, watchers),
-        policy,
+        screen: made.screen(&variables),
+        watched: (made.watched(planner, true), watchers),
+        policy: made.policy,
+        secrets: made.prepared.secrets,
         watch,
-        terms,
-        secrets: prepared.secrets,
+        calls,
+        unmasked,
         listeners,
         ruleset,
     })

@@ -22,25 +22,12 @@ impl Root {
         if let Some(path) = given {
             return Ok(Self(std::path::absolute(path)?));
         }
-        let [system, session, last] = srt_workspace::sources::state_roots();
-        if let Some(path) = if is_rootless() { session } else { system } {
-            return Ok(Self(path));
-        }
-        // Anyone can make a name in /tmp first, and the state says which hooks to run.
-        let (path, uid) = (
-            last.unwrap_or_default(),
-            rustix::process::geteuid().as_raw(),
-        );
-        let _ = DirBuilder::new().mode(0o700).create(&path);
-        let found = path
-            .symlink_metadata()
-            .with_context(|| format!("making {}", path.display()))?;
-        ensure!(
-            found.is_dir() && found.uid() == uid && found.mode() & 0o077 == 0,
-            "{} is not a private folder of yours; set XDG_RUNTIME_DIR or pass --root",
-            path.display()
-        );
-        Ok(Self(path))
+        srt_workspace::sources::state_root().map(Self)
+    }
+
+    /// The control sockets of its containers, and of the sandboxes beside them.
+    pub fn registry(&self) -> srt_protocol::control::Registry {
+        srt_protocol::control::Registry::new(&self.0)
     }
 
     pub fn path(&self) -> &Path {

@@ -44,6 +44,9 @@ pub struct Event {
     /// The container's id, under an engine.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub container: Option<String>,
+    /// The command's number, in a sandbox that has many.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub command: Option<u32>,
 }
 
 /// The rule that decided an [`Event`].
@@ -89,6 +92,7 @@ impl Event {
             bytes_sent: act.bytes.map(|bytes| bytes.0),
             bytes_received: act.bytes.map(|bytes| bytes.1),
             container: None,
+            command: (act.command != 0).then_some(act.command),
         }
     }
 
@@ -109,19 +113,24 @@ impl Event {
 
     /// One line of JSON, safe to show on a terminal, with its newline.
     pub fn to_line(&self) -> String {
-        let json = serde_json::to_string(self).unwrap_or_default();
-        let mut line = String::with_capacity(json.len() + 1);
-        for c in json.chars() {
-            if misleads(c) {
-                for unit in c.encode_utf16(&mut [0; 2]) {
-                    let _ = write!(line, "\\u{unit:04x}");
-                }
-            } else {
-                line.push(c);
-            }
-        }
-        line + "\n"
+        escaped_line(self)
     }
+}
+
+/// `value` as one line of JSON, safe to show on a terminal, with its newline.
+pub fn escaped_line(value: &impl Serialize) -> String {
+    let json = serde_json::to_string(value).unwrap_or_default();
+    let mut line = String::with_capacity(json.len() + 1);
+    for c in json.chars() {
+        if misleads(c) {
+            for unit in c.encode_utf16(&mut [0; 2]) {
+                let _ = write!(line, "\\u{unit:04x}");
+            }
+        } else {
+            line.push(c);
+        }
+    }
+    line + "\n"
 }
 
 /// One line for a person or a model: the act, the rule and the fix.

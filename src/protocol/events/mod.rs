@@ -8,7 +8,7 @@ mod summary;
 use std::sync::Arc;
 
 use config_translator::policy::Verdict;
-pub use event::{Event, Rule, printable};
+pub use event::{Event, Rule, escaped_line, printable};
 pub use fix::{Action, Fix};
 pub use read::read_log;
 use serde::{Deserialize, Serialize};
@@ -29,6 +29,19 @@ pub enum Operation {
     UnixConnect,
     /// Running a program.
     Exec,
+    /// The owner widened the rules.
+    Grant,
+    /// The owner narrowed them.
+    Revoke,
+    /// A question was answered, or its time ran out.
+    Answer,
+}
+
+impl Operation {
+    /// Whether it is the owner's act, and not the workload's.
+    pub fn is_decision(self) -> bool {
+        matches!(self, Self::Grant | Self::Revoke | Self::Answer)
+    }
 }
 
 /// One act, as the guard or the proxy saw it.
@@ -43,6 +56,8 @@ pub struct AuditRecord {
     pub rule: (String, Option<String>),
     /// Bytes sent and received over an allowed connection.
     pub bytes: Option<(u64, u64)>,
+    /// The spawned command whose tree it came from, or 0.
+    pub command: u32,
 }
 
 impl AuditRecord {
@@ -55,6 +70,7 @@ impl AuditRecord {
             allowed: verdict.allowed,
             rule: (verdict.rule.key.to_owned(), entry),
             bytes: None,
+            command: 0,
         }
     }
 }

@@ -41,7 +41,6 @@ pub struct Secrets {
 #[derive(Clone, Serialize, Deserialize)]
 struct Secret {
     /// The entry of the settings that masks it first.
-    #[serde(default)]
     source: String,
     placeholder: String,
     real: Vec<u8>,
@@ -112,8 +111,16 @@ impl Secrets {
     }
 
     /// `text` with placeholders for the secrets that it repeats, if it repeats any.
-    pub(super) fn mask_copies(&self, text: &[u8]) -> Option<Vec<u8>> {
+    pub fn mask_copies(&self, text: &[u8]) -> Option<Vec<u8>> {
         replace(text, distinctive(&self.kept.borrow()))
+    }
+
+    /// A copy that can mask, and sign nothing.
+    pub fn for_masking(&self) -> Self {
+        Self {
+            kept: self.kept.clone(),
+            ..Self::default()
+        }
     }
 
     pub fn is_empty(&self) -> bool {

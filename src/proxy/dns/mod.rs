@@ -12,6 +12,7 @@ use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use hickory_proto::serialize::binary::BinDecodable;
 pub use placeholders::PlaceholderAddresses;
 use srt_protocol::events::{AuditRecord, Operation};
+use srt_protocol::relay::command_at;
 use tokio::net::UdpSocket;
 use tokio::task::spawn_local;
 
@@ -30,7 +31,9 @@ pub fn serve(member: Rc<Member>, socket: std::net::UdpSocket) -> io::Result<()> 
         let mut packet = [0; MAX_QUERY];
         loop {
             if let Ok((length, asker)) = socket.recv_from(&mut packet).await
-                && let Some(answer) = respond(&packet[..length], |query| look_up(&member, query))
+                && let Some(answer) = respond(&packet[..length], |query| {
+                    look_up(&member, query, command_at(asker.ip()))
+                })
             {
                 let _ = socket.send_to(&answer, asker).await;
             }
@@ -86,7 +89,7 @@ pub fn host_in(query: &Query) -> Option<HostName> {
     host.filter(|host| host.name().is_some())
 }
 
-fn look_up(member: &Member, query: &Query) -> Option<Addresses> {
+fn look_up(member: &Member, query: &Query, command: u32) -> Option<Addresses> {
     let host = host_in(query)?;
     if host.is_loopback() {
         return Some((Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST));
@@ -98,11 +101,8 @@ fn look_up(member: &Member, query: &Query) -> Option<Addresses> {
         return Some(member.gate.placeholders.borrow_mut().addresses(host));
     }
     if matches!(query.query_type, RecordType::A | RecordType::AAAA) {
-        (member.reporter)(AuditRecord::new(
-            Operation::NetworkOutbound,
-            host.to_string(),
-            &verdict,
-        ));
+        let act = AuditRecord::new(Operation::NetworkOutbound, host.to_string(), &verdict);
+        (member.reporter)(AuditRecord { command, ..act });
     }
     None
 }

@@ -5,34 +5,40 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
-use nix::unistd::{self, getpgid, getpgrp};
-use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::process::{
-    DumpableBehavior, Gid, Pid, Uid, WaitOptions, getpid, set_child_subreaper,
-    set_dumpable_behavior, set_parent_process_death_signal, wait,
+    DumpableBehavior, Gid, Uid, getpid, set_child_subreaper, set_dumpable_behavior,
+    set_parent_process_death_signal,
 };
 use rustix::thread::{CapabilitySet, UnshareFlags};
 use srt_guard::{GUARDS_OWN, Guard, Setup};
 use srt_sys::channel::Channel;
 use srt_sys::filter;
-use srt_sys::link::Link;
+use srt_sys::link::{Cause, Failure, Link};
 
+use super::attend::{Attendant, First};
+use super::entry::Entry;
 use super::job::Job;
-use super::landlock::LandlockOptions;
-use super::level::{Level, NoNamespaces};
-use super::link::{ToInit, ToSidecar};
-use super::mounts::Extras;
-use super::network::Layout;
-use super::signals::{Shared, Signals};
-use super::workload::Start;
-use super::{
-    descendants, landlock, mounts, namespaces, network, privileges, status, terminal, watcher,
-    workload,
-};
+use super::join::Namespaces;
+use super::landlock::{self, LandlockOptions};
+use super::level::Level;
+use super::mounts::{self, Extras};
+use super::network::{self, Layout};
+use super::notices::{ToInit, ToSidecar};
+use super::signals::Signals;
+use super::spawner::Handover;
+use super::workload::{self, Start};
+use super::{descendants, namespaces, privileges, status, terminal, watcher};
 
-pub fn main(job: &mut Job, sidecar: Channel, signals: &Signals, ids: (Uid, Gid)) -> u8 {
+/// `spawner` is there if the sandbox takes later commands.
+pub fn main(
+    job: &mut Job,
+    sidecar: Channel,
+    spawner: Option<Handover>,
+    signals: &Signals,
+    ids: (Uid, Gid),
+) -> u8 {
     let ended =
-        start(job, &sidecar, signals, ids).and_then(|running| running.supervise(&sidecar, signals));
+        start(job, &sidecar, spawner, signals, ids).and_then(|mut attendant| attendant.attend());
     if job.level.has_namespaces() {
         descendants::end_namespace()
     } else {
@@ -43,11 +49,10 @@ pub fn main(job: &mut Job, sidecar: Channel, signals: &Signals, ids: (Uid, Gid))
     } else if matches!(ended, Ok(1..)) && super::temporary::is_short() {
         let _ = sidecar.send(&ToSidecar::ShortOfSpace, &[]);
     }
-    let message = match ended.map_err(anyhow::Error::downcast) {
-        Ok(status) => ToSidecar::Ended(status),
-        Err(Ok(NoNamespaces(cause))) => ToSidecar::NoNamespaces(cause),
-        Err(Err(error)) => ToSidecar::Failed(format!("{error:#}")),
-    };
+    let message = ended.map_or_else(
+        |error| ToSidecar::Failed(Failure::of(&error)),
+        ToSidecar::Ended,
+    );
     if sidecar.send(&message, &[]).is_ok() {
         0
     } else {
@@ -55,23 +60,38 @@ pub fn main(job: &mut Job, sidecar: Channel, signals: &Signals, ids: (Uid, Gid))
     }
 }
 
-fn start(job: &mut Job, sidecar: &Channel, signals: &Signals, ids: (Uid, Gid)) -> Result<Running> {
-    srt_sys::process::close_others(&[sidecar.as_fd(), signals.as_fd()])?;
+fn start<'a>(
+    job: &mut Job,
+    sidecar: &'a Channel,
+    spawner: Option<Handover>,
+    signals: &'a Signals,
+    ids: (Uid, Gid),
+) -> Result<Attendant<'a>> {
+    let kept = [sidecar.as_fd(), signals.as_fd()]
+        .into_iter()
+        .chain(spawner.iter().map(AsFd::as_fd));
+    srt_sys::process::close_others(&kept.collect::<Vec<_>>())?;
     // A signal to every process named `srt` is meant for the workload, once.
     rustix::thread::set_name(c"sandbox-init")?;
     let descriptor_limit = privileges::raise_descriptor_limit();
+    if job.level != Level::Nested {
+        srt_sys::mark::enter_sandbox()?;
+    }
     let (relay, unmasked) = if job.level.has_namespaces() {
         build_namespaces(job, sidecar, ids)?
     } else {
         (share_namespaces(sidecar)?, None)
     };
+    let namespaces = (spawner.is_some() && job.level.has_namespaces())
+        .then(|| Namespaces::of("self"))
+        .transpose()?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-
     let ruleset = landlock::workload_ruleset(&LandlockOptions {
-        files: &job.policy.files,
+        files: &job.plan.policy.files,
         refuses_writes: job.calls.writes && job.level != Level::Unguarded,
         scopes_signals: landlock::scopes_signals(),
         host_devices: (!job.level.has_namespaces()).then(|| host_devices(job)),
+        has_stdio: !job.command.is_empty(),
     })?;
     privileges::keep_only(privileges::kept(&job.spec) | GUARDS_OWN)?;
     let restrictions = job
@@ -80,39 +100,61 @@ fn start(job: &mut Job, sidecar: &Channel, signals: &Signals, ids: (Uid, Gid)) -
         .as_ref()
         .and_then(|linux| linux.seccomp().as_ref());
     filter::compile_strict(restrictions.context("the spec has no seccomp profile")?)?.load()?;
-
     expect(sidecar)?;
-    let (from_workload, init) = Channel::pair()?;
+
+    let (gate, their_gate) = Channel::pair()?;
+    if let Some(spawner) = spawner {
+        let entry = Entry {
+            calls: job.calls,
+            namespaces: namespaces.unwrap_or_default(),
+            ruleset: ruleset.as_ref().context("Landlock is off")?.try_clone()?,
+            gate: their_gate.as_fd().try_clone_to_owned()?.into(),
+        };
+        spawner.take(entry, job, signals, descriptor_limit)?;
+    }
     let start = Start {
         job,
         signals,
         sidecar,
-        init,
+        gate: their_gate,
         ruleset,
         relay: relay.clone(),
         descriptor_limit,
     };
     // What the group has had so far did not reach the workload, which gets the sidecar's copy.
     signals.take().for_each(drop);
-    let workload = srt_sys::process::fork(UnshareFlags::empty(), || workload::main(start).into())
-        .context("starting the workload")?;
+    let first = match job.command.is_empty() {
+        true => First::None,
+        false => {
+            let workload =
+                srt_sys::process::fork(UnshareFlags::empty(), || workload::main(&start).into());
+            First::InCallersGroup(
+                workload.context("starting the workload")?,
+                Default::default(),
+            )
+        }
+    };
+    drop(start);
     terminal::let_go(true)?;
     if !job.level.has_namespaces() {
         // Someone has to outlive a SIGKILL to the process group, and end what has left it.
         rustix::process::setpgid(None, None)?;
     }
     let mut guard = match job.level {
-        Level::Full | Level::Bare => Some(become_guard(job, sidecar, &from_workload, relay)?),
+        Level::Full | Level::Bare => Some(become_guard(job, sidecar, relay)?),
         Level::Unguarded => sidecar.send(&ToSidecar::Guarded, &[]).map(|()| None)?,
         Level::Nested => None,
     };
     if let Some((guard, root)) = guard.as_mut().zip(unmasked) {
-        guard.scan_through(root);
+        guard.reach_through(root);
     }
-    Ok(Running {
-        workload,
+    Ok(Attendant {
         guard,
-        shared_signals: Shared::default(),
+        sidecar,
+        gate: Some(gate),
+        signals,
+        first,
+        has_timed_out: false,
     })
 }
 
@@ -123,7 +165,7 @@ fn expect(sidecar: &Channel) -> Result<()> {
     }
 }
 
-/// Returns the relay's addresses and, if paths are hidden, the root as it was before that.
+/// Returns the relay's addresses and, if the guard will need it, the root as it was before the mounts.
 fn build_namespaces(
     job: &Job,
     sidecar: &Channel,
@@ -136,9 +178,10 @@ fn build_namespaces(
         expect(sidecar)?;
     } else {
         namespaces::map_self(user, group)
-            .map_err(|error| NoNamespaces(format!("mapping the user: {error}")))?;
+            .map_err(|error| Cause::NoNamespaces.error(format!("mapping the user: {error}")))?;
     }
-    mounts::isolate().map_err(|errno| NoNamespaces(format!("changing mounts: {errno}")))?;
+    mounts::isolate()
+        .map_err(|errno| Cause::NoNamespaces.error(format!("changing mounts: {errno}")))?;
     let (to_watcher, theirs) = Link::pair()?;
     let relay = hand_over(
         sidecar,
@@ -146,17 +189,16 @@ fn build_namespaces(
         Some(theirs),
     )?;
 
-    let copy = OpenTreeFlags::OPEN_TREE_CLONE
-        | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_RECURSIVE;
-    let unmasked = (job.policy.files.hides()).then(|| open_tree(rustix::fs::CWD, "/", copy));
-    let unmasked = unmasked.transpose().context("copying the mounts")?;
+    let files = &job.plan.policy.files;
+    let unmasked = (files.hides() || files.asks() || job.calls.asks_writes)
+        .then(mounts::copy_root)
+        .transpose()?;
     let overrides_modes = privileges::kept(&job.spec).contains(CapabilitySet::DAC_OVERRIDE);
     let may_keep_proc = job.settings.enable_weaker_nested_sandbox;
     let own = mounts::build(
         &job.spec,
         &Extras {
-            shown: &job.prepared.files,
+            shown: &job.plan.prepared.files,
             mirrors: Some(&job.mirrors),
             seals: overrides_modes,
             terminal: terminal::name(),
@@ -203,19 +245,14 @@ fn host_devices(job: &Job) -> Vec<std::path::PathBuf> {
         .collect()
 }
 
-fn become_guard(
-    job: &mut Job,
-    sidecar: &Channel,
-    workload: &Channel,
-    relay: Vec<SocketAddr>,
-) -> Result<Guard> {
+fn become_guard(job: &mut Job, sidecar: &Channel, relay: Vec<SocketAddr>) -> Result<Guard> {
     let ((proxy, their_proxy), (events, their_events)) = (Channel::pair()?, Channel::pair()?);
     sidecar.send(
         &ToSidecar::Guarded,
         &[their_proxy.as_fd(), their_events.as_fd()],
     )?;
-    let policy = std::mem::take(&mut job.policy);
-    let mut guard = Guard::new(
+    let policy = std::mem::take(&mut job.plan.policy);
+    Guard::new(
         Setup {
             policy,
             proxy,
@@ -224,68 +261,5 @@ fn become_guard(
             watch: job.watch,
         },
         job.calls,
-    )?;
-    // If none comes, the workload has said why and is ending.
-    for listener in workload
-        .receive::<()>()?
-        .into_iter()
-        .flat_map(|(_, fds)| fds)
-    {
-        guard.adopt(listener);
-    }
-    Ok(guard)
-}
-
-struct Running {
-    workload: Pid,
-    guard: Option<Guard>,
-    shared_signals: Shared,
-}
-
-impl Running {
-    /// Returns the exit status for the workload's first process.
-    fn supervise(mut self, sidecar: &Channel, signals: &Signals) -> Result<u8> {
-        loop {
-            let wake = [signals.as_fd(), sidecar.as_fd()];
-            match &mut self.guard {
-                Some(guard) => guard.serve(&wake)?,
-                None => drop(srt_sys::poll::wait(wake, None)?),
-            }
-            // A signal to the group reaches init before the sidecar can tell of it.
-            let has_message = srt_sys::poll::is_ready(sidecar);
-            // The sidecar never passes on what a terminal sent.
-            for (signal, _) in signals.take().filter(|(_, from_terminal)| !from_terminal) {
-                self.shared_signals.note(signal);
-            }
-            if let Some(status) = self.reap(sidecar)? {
-                return Ok(status);
-            }
-            match has_message.then(|| sidecar.receive()).transpose()? {
-                Some(Some((ToInit::Signal(signal), _))) => self.pass_on(signal),
-                Some(_) => return Ok(status::KILLED),
-                None => {}
-            }
-        }
-    }
-
-    fn reap(&self, sidecar: &Channel) -> Result<Option<u8>> {
-        while let Ok(Some((child, status))) = wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
-            if child != self.workload {
-                continue;
-            }
-            match status.stopping_signal() {
-                Some(signal) => sidecar.send(&ToSidecar::Stopped(signal), &[])?,
-                None => return Ok(Some(status::of(status))),
-            }
-        }
-        Ok(None)
-    }
-
-    fn pass_on(&mut self, signal: i32) {
-        // Outside the pid namespace a group has the number 0, which only nix allows.
-        let group = getpgid(Some(unistd::Pid::from_raw(self.workload.as_raw_pid())));
-        if !self.shared_signals.claim(signal) || group != Ok(getpgrp()) {
-            let _ = srt_sys::signal::send_to_child(self.workload, signal);
-        }
-    }
+    )
 }

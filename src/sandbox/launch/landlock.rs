@@ -85,6 +85,8 @@ pub struct LandlockOptions<'a> {
     pub scopes_signals: bool,
     /// Without mounts of its own: the devices that it may open. The rules then also hide paths.
     pub host_devices: Option<Vec<PathBuf>>,
+    /// The workload gets this process's standard descriptors.
+    pub has_stdio: bool,
 }
 
 /// Call it in the finished root, with the workload's stdio.
@@ -137,7 +139,7 @@ pub fn workload_ruleset(options: &LandlockOptions<'_>) -> Result<Option<OwnedFd>
             .try_for_each(|device| rules.grant(device, WRITE | READ))?,
     }
     // So that `/dev/stdout` can be opened. The kernel takes no rule for a pipe, and needs none.
-    for fd in terminal::stdio() {
+    for fd in terminal::stdio().into_iter().filter(|_| options.has_stdio) {
         let _ = match fcntl_getfl(fd).map(|flags| flags & OFlags::RWMODE) {
             Ok(OFlags::RDWR) => rules.grant_to(fd, WRITE | AccessFs::ReadFile),
             Ok(OFlags::WRONLY) => rules.grant_to(fd, WRITE),

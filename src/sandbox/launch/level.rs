@@ -21,11 +21,6 @@ pub enum Level {
     Nested,
 }
 
-/// The host does not let us make namespaces, or use them.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct NoNamespaces(pub String);
-
 impl Level {
     /// The level to try first. Only trying shows whether namespaces work.
     pub fn best(settings: &Settings) -> Result<Self> {
@@ -43,7 +38,7 @@ impl Level {
         }
     }
 
-    pub fn without_namespaces(self, settings: &Settings, cause: &NoNamespaces) -> Result<Self> {
+    pub fn without_namespaces(self, settings: &Settings, cause: &anyhow::Error) -> Result<Self> {
         ensure!(
             self == Self::Full,
             "neither the guard nor user namespaces work here ({cause}); see `srt-runtime doctor`"
@@ -54,6 +49,10 @@ impl Level {
              install our AppArmor profile. To run without them, {WEAKER}. `srt-runtime doctor` tells more"
         );
         Ok(Self::Bare)
+    }
+
+    pub fn has_own_guard(self) -> bool {
+        matches!(self, Self::Full | Self::Bare)
     }
 
     pub fn has_namespaces(self) -> bool {

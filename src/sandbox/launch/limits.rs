@@ -22,7 +22,7 @@ pub struct Limits {
 
 impl Limits {
     /// Makes the cgroup, if any limit needs one. It forks, so call it while there is one thread.
-    pub fn new(limits: &settings::Resources) -> Result<Option<Self>> {
+    pub fn new(limits: &settings::Resources, has_spawner: bool) -> Result<Option<Self>> {
         let make = |mut cgroup: Cgroup| {
             let copy = cgroup.clone();
             let is_scope = cgroup.is_scope();
@@ -45,7 +45,7 @@ impl Limits {
             limits.kills = limits.cgroup.memory_kills();
             anyhow::Ok(limits)
         };
-        plan(&[limits], WITH_KEEPER)?
+        plan(&[limits], WITH_KEEPER + u32::from(has_spawner))?
             .map(make)
             .transpose()
             .with_context(|| refusal(&[limits]))

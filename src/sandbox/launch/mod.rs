@@ -1,28 +1,36 @@
 //! Turns settings into a confined process.
 //!
-//! Three processes take part. The `sidecar` is `srt` itself, and stays outside. It starts `init`,
-//! which builds the sandbox and then serves as its guard, and init starts the `workload`.
+//! The `sidecar` is `srt` itself, and stays outside. It starts `init`, which builds the sandbox and
+//! then serves as its guard. Init starts the first `workload`, and the `spawner` any later one. A
+//! container has the same parts, with the engine's start in place of `sidecar` and `init`.
 
+pub mod attach;
+pub mod attend;
 pub mod caches;
 pub mod confine;
 mod descendants;
+mod detach;
+pub mod entry;
 pub mod helper;
 mod init;
 mod job;
+pub mod join;
 pub mod landlock;
 pub mod level;
 pub mod limits;
-mod link;
 pub mod mounts;
 pub mod namespaces;
 pub mod network;
+pub mod notices;
+pub mod plan;
 pub mod privileges;
 pub mod reports;
 pub mod scratch;
-
 mod sidecar;
-mod signals;
+pub mod signals;
+mod spawner;
 pub mod status;
+pub mod supervisor;
 mod temporary;
 pub mod terminal;
 pub mod watcher;
@@ -32,20 +40,53 @@ use std::ffi::OsString;
 
 use anyhow::Result;
 use job::Job;
-use level::{Level, NoNamespaces};
+use level::Level;
 use sidecar::Sidecar;
 use signals::Signals;
+use srt_sys::link::Cause;
 
-use crate::options::RunOptions;
+use crate::options::{Flags, RunOptions};
 
-/// Runs `command` to its end, and gives the exit status that stands for it. The process must have
-/// one thread.
-pub fn run(run_options: RunOptions, command: Vec<OsString>) -> Result<u8> {
+/// Makes a sandbox, and gives the exit status that stands for its end. It ends with `command`, or
+/// without one when it is closed. The process must have one thread.
+pub fn run(flags: &Flags, command: Vec<OsString>) -> Result<u8> {
+    if !flags.detach {
+        return RunOptions::with(flags, &command, |run_options| {
+            serve(run_options, &command, None)
+        });
+    }
+    detach::detach(|ready| {
+        let served = RunOptions::with(flags, &command, |run_options| {
+            serve(run_options, &command, Some(ready))
+        });
+        served
+            .inspect_err(|error| eprintln!("srt: {error:#}"))
+            .unwrap_or(status::FAILURE)
+    })
+}
+
+fn serve(
+    run_options: &mut RunOptions,
+    command: &[OsString],
+    ready: Option<detach::Ready>,
+) -> Result<u8> {
     let signals = Signals::hold()?;
-    let start = |level| Sidecar::start(Job::new(&run_options, &command, level)?, &signals);
     let level = Level::best(&run_options.settings)?;
-    let sidecar = start(level).or_else(|error| {
-        start(level.without_namespaces(&run_options.settings, &error.downcast::<NoNamespaces>()?)?)
+    let claim = if level == Level::Nested {
+        None
+    } else {
+        run_options.claim()?
+    };
+    let start = |level| {
+        Sidecar::start(
+            Job::new(run_options, command, level)?,
+            run_options,
+            &signals,
+        )
+    };
+    let sidecar = start(level).or_else(|error| match Cause::of(&error) {
+        Cause::NoNamespaces => start(level.without_namespaces(&run_options.settings, &error)?),
+        _ => Err(error),
     })?;
-    sidecar.serve(run_options, &signals)
+    sidecar.serve(run_options, claim, ready, &signals)
 }

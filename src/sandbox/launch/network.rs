@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use config_translator::policy::network::PROXY_ADDRESS;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 use serde::{Deserialize, Serialize};
+use srt_protocol::relay::DNS_ADDRESS;
 use srt_proxy::listeners::Listeners;
-use srt_proxy::name_files::DNS_ADDRESS;
 
 /// Like the proxy's, above the ports that the kernel hands out.
 const RELAY_PORT: u16 = 61081;

@@ -1,40 +1,44 @@
-//! The process that stays outside: it starts init, runs the proxy, passes signals in, and ends
-//! with the workload's status.
+//! The process that stays outside: it starts init, supervises it, passes signals in, and ends with
+//! the workload's status.
 
 use std::net::Ipv4Addr;
-use std::os::fd::AsFd;
-use std::time::{Duration, Instant};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use nix::sys::signal::Signal;
-use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::process::{
     Pid, WaitOptions, getegid, geteuid, getpid, kill_process, set_child_subreaper, waitpid,
 };
 use rustix::thread::UnshareFlags;
-use srt_protocol::events::Reporter;
+use srt_protocol::control::{Claim, Exit, Spawn, Text};
 use srt_proxy::Proxy;
 use srt_proxy::listeners::Listeners;
 use srt_sys::channel::Channel;
+use srt_sys::link::Cause;
 
+use super::detach::Ready;
 use super::job::Job;
-use super::level::NoNamespaces;
-use super::link::{ToInit, ToSidecar};
+use super::level::Level;
+use super::limits::Limits;
+use super::notices::{ToInit, ToSidecar};
+use super::reports::Reports;
 use super::signals::Signals;
-use super::terminal::Terminal;
+use super::spawner::Orders;
+use super::supervisor::{Clock, Supervisor, Woken};
+use super::terminal::{self, Terminal};
 use super::watcher::Watcher;
-use super::{confine, descendants, init, namespaces, reports, status, terminal};
-use crate::launch::limits::Limits;
+use super::{confine, descendants, init, namespaces, status};
+use crate::control::{Backend, Commands, LiveRules, Server, Session};
 use crate::options::RunOptions;
 
-/// Between SIGTERM and SIGKILL, once `resources.timeout` has passed.
-const GRACE: Duration = Duration::from_secs(2);
+const ENDING: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
 /// Our child, which is ended when this is dropped.
 struct Init {
     pid: Pid,
-    channel: Channel,
+    channel: Arc<Channel>,
     has_namespaces: bool,
     /// It has said that no process of the workload is left.
     has_ended: bool,
@@ -48,12 +52,11 @@ impl Init {
         let _ = self.channel.send(message, &[]);
     }
 
-    fn hear(&mut self) -> Result<(ToSidecar, Vec<std::os::fd::OwnedFd>)> {
+    fn hear(&mut self) -> Result<(ToSidecar, Vec<OwnedFd>)> {
         let message = self.channel.receive()?;
         self.has_ended |= matches!(message, Some((ToSidecar::Ended(_), _)));
         match message {
-            Some((ToSidecar::Failed(problem), _)) => Err(anyhow!(problem)),
-            Some((ToSidecar::NoNamespaces(cause), _)) => Err(NoNamespaces(cause).into()),
+            Some((ToSidecar::Failed(failure), _)) => Err(failure.into()),
             Some(message) => Ok(message),
             None => bail!("the guard was killed, so the sandbox has ended"),
         }
@@ -72,31 +75,52 @@ impl Drop for Init {
     }
 }
 
+/// Our child, which is ended when this is dropped.
+struct SpawnerProcess(Pid);
+
+impl Drop for SpawnerProcess {
+    /// Init cannot end while a command waits to be reaped, so this goes first.
+    fn drop(&mut self) {
+        super::helper::end(self.0);
+    }
+}
+
 pub struct Sidecar {
     // Dropped in this order: a cgroup or a folder can go only after the processes in it.
+    _spawner: Option<SpawnerProcess>,
     init: Init,
     watcher: Option<Watcher>,
     limits: Option<Limits>,
     job: Job,
     listeners: Listeners,
+    orders: Option<Orders>,
     /// Ctrl-C was pressed.
     was_interrupted: bool,
 }
 
 impl Sidecar {
     /// Returns once the namespaces are known to work. Until then it can be tried again.
-    pub fn start(mut job: Job, signals: &Signals) -> Result<Self> {
+    pub fn start(mut job: Job, run_options: &RunOptions, signals: &Signals) -> Result<Self> {
         terminal::refuse_folders()?;
-        let published = srt_proxy::publish(&job.policy.network, Ipv4Addr::LOCALHOST.into())?;
-        let mut limits = Limits::new(&job.settings.resources)?;
+        let published = srt_proxy::publish(
+            job.plan.policy.network.published(),
+            Ipv4Addr::LOCALHOST.into(),
+        )?;
+        let mut limits = Limits::new(&job.settings.resources, job.takes_commands)?;
         let has_namespaces = job.level.has_namespaces();
         let flags = match has_namespaces {
             true => namespaces::flags(job.spec.linux().as_ref().context("the spec has no linux")?)?,
             false => set_child_subreaper(Some(getpid())).map(|()| UnshareFlags::empty())?,
         };
+        let (orders, handover, spawner) = match job.takes_commands {
+            true => Orders::open(&job, signals, run_options.idle_timeout).map(
+                |(orders, handover, pid)| (Some(orders), Some(handover), pid.map(SpawnerProcess)),
+            )?,
+            false => (None, None, None),
+        };
         let ((channel, theirs), ids) = (Channel::pair()?, (geteuid(), getegid()));
         let pid = match srt_sys::process::fork(flags, || {
-            init::main(&mut job, theirs, signals, ids).into()
+            init::main(&mut job, theirs, handover, signals, ids).into()
         }) {
             Err(
                 errno @ (Errno::PERM
@@ -106,97 +130,127 @@ impl Sidecar {
                 | Errno::NOSYS
                 | Errno::USERS),
             ) if has_namespaces => {
-                bail!(NoNamespaces(format!("making them: {errno}")))
+                return Err(Cause::NoNamespaces.error(format!("making them: {errno}")));
             }
             pid => pid.context("starting the sandbox's first process")?,
         };
+        let is_awaited = limits.is_some() || !has_namespaces || !orphans_are_reaped();
         let mut init = Init {
             pid,
-            channel,
+            channel: channel.into(),
             has_namespaces,
             has_ended: false,
-            is_awaited: limits.is_some() || !has_namespaces || !orphans_are_reaped(),
+            is_awaited,
         };
         if has_namespaces && ids.0.is_root() {
             namespaces::map_everyone(pid)
-                .map_err(|error| NoNamespaces(format!("mapping users: {error}")))?;
+                .map_err(|error| Cause::NoNamespaces.error(format!("mapping users: {error}")))?;
             init.tell(&ToInit::Mapped);
         }
-        limits
-            .as_mut()
-            .map(|limits| limits.admit(pid))
-            .transpose()?;
+        if let Some(limits) = &mut limits {
+            spawner
+                .iter()
+                .map(|spawner| spawner.0)
+                .chain([pid])
+                .try_for_each(|pid| limits.admit(pid))?;
+        }
         let (ToSidecar::Listeners(layout), mut fds) = init.hear()? else {
             bail!("the sandbox's first process spoke out of turn");
         };
         let layers = std::slice::from_ref(&job.settings);
         let watcher = job.watched.take().map(|start| {
             let inside = fds.pop().context("too many open files")?;
-            Watcher::start(layers, start, &job.prepared.secrets, inside.into())
+            Watcher::start(layers, start, &job.plan.prepared.secrets, inside.into())
         });
         let (watcher, refreshed) = watcher.transpose()?.unzip();
+        let listeners = Listeners {
+            published,
+            refreshed,
+            ..layout.listeners(fds)
+        };
         Ok(Self {
+            _spawner: spawner,
             watcher,
             was_interrupted: false,
             init,
             limits,
             job,
-            listeners: Listeners {
-                published,
-                refreshed,
-                ..layout.listeners(fds)
-            },
+            listeners,
+            orders,
         })
     }
 
-    pub fn serve(mut self, mut run_options: RunOptions, signals: &Signals) -> Result<u8> {
-        let terminal = Terminal::open();
+    pub fn serve(
+        mut self,
+        run_options: &mut RunOptions,
+        claim: Option<Claim>,
+        ready: Option<Ready>,
+        signals: &Signals,
+    ) -> Result<u8> {
+        let terminal = Terminal::open().filter(|_| !self.job.command.is_empty());
         terminal::let_go(false)?;
+        let session = run_options.session(claim.as_ref());
         let options = srt_proxy::Options {
             parents: run_options.parents.clone(),
             names: None,
-            ask: run_options.asker(),
+            ask: session.asker(),
         };
         let scratch = self
             .job
             .scratch
             .as_ref()
             .and_then(|scratch| scratch.path().parent());
-        confine::sidecar(scratch.as_slice())?;
-        let mut proxy = Proxy::new(self.job.policy.network.clone(), options);
-        let rules = proxy.rules();
-        run_options.listen(move |policy| rules.replace(policy))?;
+        let sockets = claim.as_ref().and_then(Claim::folder);
+        confine::sidecar(&Vec::from_iter(scratch.into_iter().chain(sockets)))?;
+        let timeout = self
+            .job
+            .settings
+            .resources
+            .timeout
+            .filter(|_| !self.job.command.is_empty());
+        let mut supervisor = Supervisor {
+            proxy: Proxy::new(self.job.plan.policy.network.clone(), options),
+            init: Arc::clone(&self.init.channel),
+            watcher: self.watcher.take(),
+            reports: Vec::new(),
+            server: None,
+            clock: Clock::start(timeout),
+        };
         // The workload did not exist to get these with the rest of the process group.
-        let ends = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
-        if let Some((signal, _)) = signals.take().find(|(signal, _)| ends.contains(signal)) {
+        if let Some((signal, _)) = signals.take().find(|(signal, _)| ENDING.contains(signal)) {
             return Ok(status::of_signal(signal));
         }
         self.init.tell(&ToInit::Go);
-
-        let reporter = run_options.recorder.reporter();
-        let mut events = None;
-        let ended = self.watch(
-            &mut proxy,
-            &mut events,
-            &reporter,
-            signals,
-            terminal.is_some(),
-        );
+        let mut running = Running {
+            run_options,
+            session: &session,
+            claim,
+            ready,
+            on_terminal: terminal.is_some(),
+        };
+        let ended = self.watch(&mut supervisor, &mut running, signals);
         let was_killed = self.limits.as_ref().is_some_and(Limits::killed_for_memory);
-        let was_interrupted = self.was_interrupted;
+        let (was_interrupted, timed_out, is_lasting) = (
+            self.was_interrupted,
+            supervisor.clock.has_run_out,
+            self.job.command.is_empty(),
+        );
+        supervisor.server = None;
         drop(self);
-        // What is still in the channel fits into one batch.
-        events.inspect(|events| _ = reports::pass_on(events, &reporter, true));
-        proxy.finish();
+        supervisor.finish();
         terminal.inspect(Terminal::reclaim);
         let status = match ended {
             Err(_) if was_killed => status::KILLED,
+            Ok(_) if timed_out => status::TIMED_OUT,
+            Ok(_) if is_lasting => 0,
             other => other?,
         };
-        if was_killed {
+        if timed_out {
+            eprintln!("srt: the command ran longer than resources.timeout");
+        } else if was_killed && !is_lasting {
             eprintln!("srt: a process was killed for exceeding resources.memory");
         }
-        run_options.recorder.finish(status);
+        run_options.finish(&session, Exit { status, timed_out });
         if was_interrupted && status == status::of_signal(libc::SIGINT) {
             signals.suffer(Signal::SIGINT);
         }
@@ -205,87 +259,155 @@ impl Sidecar {
 
     fn watch(
         &mut self,
-        proxy: &mut Proxy,
-        events: &mut Option<Channel>,
-        reporter: &Reporter,
+        supervisor: &mut Supervisor,
+        running: &mut Running<'_>,
         signals: &Signals,
-        on_terminal: bool,
     ) -> Result<u8> {
-        let mut deadline = self
-            .job
-            .settings
-            .resources
-            .timeout
-            .and_then(|limit| Instant::now().checked_add(limit));
-        let mut timed_out = false;
         loop {
-            let own = [
-                self.init.channel.as_fd(),
-                signals.as_fd(),
-                self.watcher.as_ref().map_or(signals.as_fd(), AsFd::as_fd),
-            ]
-            .into_iter()
-            .chain(events.iter().map(AsFd::as_fd));
-            let ready = srt_sys::poll::wait(own.chain(proxy.wakers()), deadline)?;
-            let (own, listeners) = ready.split_at(3 + usize::from(events.is_some()));
-
-            if listeners.contains(&PollFlags::IN) {
-                proxy.wake().context("starting the proxy")?;
-            }
-            if own.get(3).is_some_and(|ready| !ready.is_empty()) {
-                events.take_if(|events| !reports::pass_on(events, reporter, true));
-            }
+            let own = [self.init.channel.as_fd(), signals.as_fd()]
+                .into_iter()
+                .chain(self.orders.iter().map(AsFd::as_fd));
+            let ready = match supervisor.wait(&own.collect::<Vec<_>>())? {
+                Woken::Ready(ready) => ready,
+                Woken::GraceIsOver => return Ok(status::TIMED_OUT),
+                // Init says why.
+                Woken::Unguarded => continue,
+            };
             for (signal, from_terminal) in signals.take() {
                 self.was_interrupted |= from_terminal && signal == libc::SIGINT;
-                if !from_terminal && signal != libc::SIGCHLD {
+                if self.job.command.is_empty() && ENDING.contains(&signal) {
+                    return Ok(0);
+                } else if !from_terminal && signal != libc::SIGCHLD {
                     self.init.tell(&ToInit::Signal(signal));
                 }
             }
-            if deadline.take_if(|at| *at <= Instant::now()).is_some() {
-                if timed_out {
-                    return Ok(report_timeout());
-                }
-                self.init.tell(&ToInit::Signal(libc::SIGTERM));
-                (deadline, timed_out) = (Some(Instant::now() + GRACE), true);
+            // The sandbox has been idle for long enough.
+            if ready.get(2) == Some(&true) {
+                self.orders = None;
+                self.init.tell(&ToInit::Close);
             }
-            if own[0].is_empty() {
-                if let Some(watcher) = self.watcher.as_ref().filter(|_| !own[2].is_empty()) {
-                    return Err(watcher.failure());
-                }
+            if !ready[0] {
                 continue;
             }
             match self.init.hear()? {
-                (ToSidecar::Guarded, fds) => {
-                    let mut channels = fds.into_iter().map(Channel::from);
-                    let listeners = Listeners {
-                        guard: channels.next(),
-                        ..std::mem::take(&mut self.listeners)
-                    };
-                    proxy.serve(
-                        listeners,
-                        reporter.clone(),
-                        std::mem::take(&mut self.job.prepared.secrets),
-                    );
-                    *events = channels.next();
-                }
+                (ToSidecar::Guarded, fds) => self.open_up(supervisor, running, fds)?,
+                (ToSidecar::ShortOfSpace, _) => eprintln!("{}", super::temporary::SHORTAGE),
                 // With no terminal there is no shell to continue us.
-                (ToSidecar::ShortOfSpace, _) => {
-                    eprintln!("{}", super::temporary::SHORTAGE)
-                }
-                (ToSidecar::Stopped(signal), _) if on_terminal => {
+                (ToSidecar::Stopped(signal), _) if running.on_terminal => {
                     signals.suffer(signal.try_into()?)
                 }
-                (ToSidecar::Ended(_), _) if timed_out => return Ok(report_timeout()),
                 (ToSidecar::Ended(status), _) => return Ok(status),
                 _ => {}
             }
         }
     }
+
+    /// Starts to serve the workload and the owner, now that the guard runs.
+    fn open_up(
+        &mut self,
+        supervisor: &mut Supervisor,
+        running: &mut Running<'_>,
+        channels: Vec<OwnedFd>,
+    ) -> Result<()> {
+        let (mut channels, session) = (channels.into_iter().map(Channel::from), running.session);
+        let listeners = Listeners {
+            guard: channels.next(),
+            ..std::mem::take(&mut self.listeners)
+        };
+        let reports = channels
+            .next()
+            .map(|events| Reports::new(events, session, &supervisor.init, true));
+        let commands = self
+            .orders
+            .as_ref()
+            .zip(reports.clone())
+            .map(|(orders, reports)| {
+                let (plan, start) = (&self.job.plan, orders.starter());
+                let (screen, policy) = (
+                    plan.screen(&running.run_options.environment),
+                    plan.policy.environment.clone(),
+                );
+                let (secrets, workspace) = (
+                    std::sync::Mutex::new(plan.prepared.secrets.for_masking()),
+                    plan.context.cwd.clone(),
+                );
+                let screened = move |number, spawn: Spawn, stdio: &[OwnedFd]| {
+                    let apply = |given| {
+                        screen.apply(
+                            &policy,
+                            &secrets
+                                .lock()
+                                .unwrap_or_else(std::sync::PoisonError::into_inner),
+                            Text::variables(given),
+                        )
+                    };
+                    let environment = Some(Text::pairs(
+                        spawn.environment.map_or_else(|| screen.first(), apply),
+                    ));
+                    let directory = spawn.directory.map_or(workspace.clone(), |folder| {
+                        workspace.join(std::ffi::OsString::from(folder))
+                    });
+                    start(
+                        number,
+                        Spawn {
+                            environment,
+                            directory: Some(directory.into_os_string().into()),
+                            ..spawn
+                        },
+                        stdio,
+                    )
+                };
+                Commands::new(screened, move || _ = reports.pass_on())
+            });
+        supervisor.reports.extend(reports);
+        supervisor.proxy.serve(
+            listeners,
+            session.reporter(),
+            std::mem::take(&mut self.job.plan.prepared.secrets),
+        );
+        let level = self.job.level;
+        let enforcer = supervisor.enforcer(
+            level.has_own_guard(),
+            (level == Level::Full).then_some(Ipv4Addr::LOCALHOST.into()),
+            0,
+        );
+        // A stalled guard would not hear of it, and the supervisor always hears of a signal.
+        let (init, is_lasting) = (Arc::clone(&supervisor.init), self.job.command.is_empty());
+        let close = move || {
+            if is_lasting {
+                _ = kill_process(getpid(), rustix::process::Signal::TERM)
+            } else {
+                _ = init.send(&ToInit::Close, &[])
+            }
+        };
+        let rules = LiveRules::new(None, Some(running.run_options.settings.clone()), enforcer);
+        session.attach(Backend {
+            rules,
+            commands,
+            close: Box::new(close),
+        });
+        if running.run_options.has_owner() {
+            // The owner may publish a port.
+            supervisor.proxy.wake().context("starting the proxy")?;
+        }
+        running.run_options.listen(session)?;
+        supervisor.server = running.claim.take().map(|claim| Server {
+            claim,
+            session: Arc::clone(session),
+        });
+        running.ready.take().map_or(Ok(()), |ready| {
+            ready.announce(&session.describe().name.unwrap_or_default())
+        })
+    }
 }
 
-fn report_timeout() -> u8 {
-    eprintln!("srt: the command ran longer than resources.timeout");
-    status::TIMED_OUT
+/// What [`Sidecar::open_up`] needs from the caller.
+struct Running<'a> {
+    run_options: &'a mut RunOptions,
+    session: &'a Arc<Session>,
+    claim: Option<Claim>,
+    ready: Option<Ready>,
+    on_terminal: bool,
 }
 
 /// A machine's first process reaps them. A container's may not.

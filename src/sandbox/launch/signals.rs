@@ -87,9 +87,9 @@ impl AsFd for Signals {
 /// Signals that reached init by themselves. They went to the whole process group, so the workload
 /// has them already when the sidecar passes them on.
 #[derive(Default)]
-pub struct Shared(HashMap<i32, (u32, Instant)>);
+pub struct SharedSignals(HashMap<i32, (u32, Instant)>);
 
-impl Shared {
+impl SharedSignals {
     /// Longer than a busy machine keeps the sidecar waiting. One that was meant for init alone is
     /// then forgotten.
     const MEMORY: Duration = Duration::from_secs(3);

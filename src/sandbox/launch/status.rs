@@ -6,10 +6,22 @@ use rustix::process::WaitStatus;
 pub const TIMED_OUT: u8 = 124;
 /// A failure of our own.
 pub const FAILURE: u8 = 125;
+pub const NOT_RUNNABLE: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
 pub const KILLED: u8 = of_signal(libc::SIGKILL);
 
 pub const fn of_signal(signal: i32) -> u8 {
     128 | signal.to_le_bytes()[0]
+}
+
+/// For a start that has failed.
+pub fn of_failure(error: &anyhow::Error) -> u8 {
+    use srt_sys::link::Cause;
+    match Cause::of(error) {
+        Cause::NotFound => NOT_FOUND,
+        Cause::NotRunnable => NOT_RUNNABLE,
+        Cause::NoNamespaces | Cause::Other => FAILURE,
+    }
 }
 
 /// For a process that has ended.

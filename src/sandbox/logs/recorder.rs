@@ -48,7 +48,12 @@ impl Recorder {
 
     pub fn reporter(&self) -> Reporter {
         let parts = Arc::clone(&self.0);
-        Arc::new(move |act| parts.record(act))
+        Arc::new(move |act| _ = parts.record(act))
+    }
+
+    /// Takes one act. Says whether it counts, which one that the settings ignore does not.
+    pub fn record(&self, act: AuditRecord) -> bool {
+        self.0.record(act)
     }
 
     /// Completes the logs, and explains a run that ended with `status` other than 0.
@@ -67,18 +72,20 @@ impl Recorder {
 }
 
 impl Parts {
-    fn record(&self, act: AuditRecord) {
-        if !act.allowed && self.ignored.covers(&act) {
-            return;
+    fn record(&self, act: AuditRecord) -> bool {
+        let is_refusal = !act.allowed && !act.operation.is_decision();
+        if is_refusal && self.ignored.covers(&act) {
+            return false;
         }
         for log in &self.logs {
-            if !act.allowed || log.scope == Scope::Audit {
+            if is_refusal || act.operation.is_decision() || log.scope == Scope::Audit {
                 log.push(act.clone());
             }
         }
-        if let Some(summary) = self.summary.as_ref().filter(|_| !act.allowed) {
+        if let Some(summary) = self.summary.as_ref().filter(|_| is_refusal) {
             let mut summary = summary.lock().unwrap_or_else(PoisonError::into_inner);
             summary.add(Event::new(act));
         }
+        true
     }
 }

@@ -40,8 +40,10 @@ struct System {
 
 /// Runs `command` in the sandbox, and gives its status.
 #[cfg(target_os = "macos")]
-pub fn run(run_options: RunOptions, command: Vec<OsString>) -> Result<u8> {
-    System::native().run(run_options, &command)
+pub fn run(flags: &crate::options::Flags, command: Vec<OsString>) -> Result<u8> {
+    RunOptions::with(flags, &command, |run_options| {
+        System::native().run(run_options, &command)
+    })
 }
 
 impl System {
@@ -54,12 +56,18 @@ impl System {
         }
     }
 
-    fn run(&self, mut run_options: RunOptions, command: &[OsString]) -> Result<u8> {
+    fn run(&self, run_options: &mut RunOptions, command: &[OsString]) -> Result<u8> {
+        anyhow::ensure!(
+            !run_options.takes_commands,
+            "Seatbelt confines one command and its children, so a sandbox takes no later command; run each with srt"
+        );
         close_inherited()?;
-        let mut stage = Stage::set(&run_options)?;
+        let mut stage = Stage::set(run_options)?;
         let sweeper = Sweeper::start(&stage.run.folder).context("cannot start /bin/sh")?;
-        let proxy = stage.start_proxy(&mut run_options)?;
-        let log = self.follow_log(&run_options, &stage, &sweeper);
+        let claim = run_options.claim()?;
+        let session = run_options.session(claim.as_ref());
+        let proxy = stage.start_proxy(run_options, &session, claim)?;
+        let log = self.follow_log(run_options, &stage, &sweeper);
 
         let job = Job::start(self.confined(&stage, command), &sweeper);
         let job = job.with_context(|| format!("cannot start {}", self.sandbox_exec.display()))?;
@@ -81,7 +89,13 @@ impl System {
         if let Some(log) = log.filter(|_| status != 0 || run_options.recorder.scope().is_some()) {
             self.drain(&log, &stage);
         }
-        run_options.recorder.finish(status);
+        run_options.finish(
+            &session,
+            srt_protocol::control::Exit {
+                status,
+                timed_out: end == End::TimedOut,
+            },
+        );
         Ok(status)
     }
 

@@ -4,18 +4,21 @@ use std::ffi::OsString;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
 use config_translator::policy::Policy;
 use config_translator::policy::environment::Surroundings;
 use config_translator::seatbelt::{self, FOLDER_PREFIX, Run};
+use srt_protocol::control::Claim;
 use srt_proxy::credentials::{Secrets, Sources};
 use srt_proxy::listeners::Listeners;
 use srt_proxy::{Options, Proxy, credentials};
 use srt_workspace::Provision;
 use tempfile::TempDir;
 
+use crate::control::{Backend, LiveRules, Server, Session};
 use crate::options::RunOptions;
 
 const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
@@ -110,10 +113,15 @@ impl Stage {
         })
     }
 
-    pub fn start_proxy(&mut self, run_options: &mut RunOptions) -> Result<Proxy> {
+    pub fn start_proxy(
+        &mut self,
+        run_options: &mut RunOptions,
+        session: &Arc<Session>,
+        claim: Option<Claim>,
+    ) -> Result<Proxy> {
         let options = Options {
             parents: run_options.parents.clone(),
-            ask: run_options.asker(),
+            ask: session.asker(),
             ..Options::default()
         };
         let mut proxy = Proxy::new(self.policy.network.clone(), options);
@@ -121,10 +129,34 @@ impl Stage {
             std::mem::take(&mut self.listeners),
             std::mem::take(&mut self.secrets),
         );
-        proxy.serve(listeners, run_options.recorder.reporter(), secrets);
+        proxy.serve(listeners, session.reporter(), secrets);
         proxy.wake().context("cannot start the proxy")?;
-        let rules = proxy.rules();
-        run_options.listen(move |new| rules.replace(new))?;
+        let rules = LiveRules::new(None, Some(run_options.settings.clone()), proxy.rules());
+        let close = || {
+            _ = rustix::process::kill_process(
+                rustix::process::getpid(),
+                rustix::process::Signal::TERM,
+            )
+        };
+        session.attach(Backend {
+            rules,
+            commands: None,
+            close: Box::new(close),
+        });
+        run_options.listen(session)?;
+        if let Some(claim) = claim {
+            let server = Server {
+                claim,
+                session: Arc::clone(session),
+            };
+            std::thread::Builder::new()
+                .name("control".into())
+                .spawn(move || {
+                    loop {
+                        server.accept()
+                    }
+                })?;
+        }
         Ok(proxy)
     }
 }

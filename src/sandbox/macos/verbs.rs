@@ -21,6 +21,13 @@ const NO_CONTAINERS: &str = "macOS has no containers. Use `srt COMMAND` or `srt-
 #[derive(Debug, clap::Args)]
 pub struct Globals {}
 
+#[cfg(target_os = "macos")]
+impl Globals {
+    pub fn root(&self) -> Option<&Path> {
+        None
+    }
+}
+
 #[derive(Debug, clap::Subcommand)]
 pub enum Verb {
     /// Run a bundle that `bundle` wrote, under Seatbelt
@@ -115,7 +122,7 @@ fn run_bundle(system: &System, folder: &Path) -> Result<u8> {
     let cwd = process.cwd();
     std::env::set_current_dir(cwd).with_context(|| format!("cannot enter {}", cwd.display()))?;
     system.run(
-        RunOptions::unattended(settings, Some(file), environment, &command)?,
+        &mut RunOptions::unattended(settings, Some(file), environment, &command)?,
         &command,
     )
 }
@@ -130,8 +137,8 @@ fn doctor(system: &System) -> Result<u8> {
         script.into(),
         outside.path().into(),
     ];
-    let run_options = RunOptions::unattended(Settings::default(), None, Vec::new(), &command)?;
-    let status = system.run(run_options, &command)?;
+    let mut run_options = RunOptions::unattended(Settings::default(), None, Vec::new(), &command)?;
+    let status = system.run(&mut run_options, &command)?;
     ensure!(
         status == 0,
         "Seatbelt does not enforce the file rules here: a trial ended with {status}"

@@ -1,56 +1,30 @@
 //! What ties a run of `srt` to whoever started it, on every system: where the settings come from,
-//! where events go, and the descriptors over which network rules change.
+//! where events go, and who may control it.
 
-pub mod control_fd;
-mod link;
-
-pub mod update;
+mod flags;
+mod owner;
 
 use std::ffi::OsString;
 use std::fs;
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use config_translator::policy::Context;
-use config_translator::policy::network::{self, NetworkPolicy, Parents};
+use config_translator::policy::network::Parents;
 use config_translator::settings::Settings;
-use control_fd::Control;
-use link::Link;
-use srt_proxy::Asker;
-use srt_workspace::sources::{self, find_settings, on_disk};
-use update::Updater;
+pub use flags::Flags;
+pub use owner::linked;
+use srt_protocol::control::{
+    Access, Claim, Connection, Create, Description, Exit, Registry, Response, Sender, Text,
+};
+use srt_workspace::sources::{self, on_disk};
 
+use crate::control::control_fd::ControlFd;
+use crate::control::{Session, log_to};
 use crate::logs::{Log, Recorder, Scope};
-
-#[derive(Debug, Default, clap::Args)]
-pub struct Flags {
-    /// The settings file [default: ~/.srt-settings.json]
-    #[arg(short, long, value_name = "FILE")]
-    settings: Option<PathBuf>,
-    /// The settings themselves, in place of a file
-    #[arg(long, value_name = "JSON", conflicts_with = "settings")]
-    settings_json: Option<String>,
-    /// The folder from which the settings' relative paths start [default: the working directory]
-    #[arg(long, value_name = "DIR")]
-    workspace: Option<PathBuf>,
-    /// Append each refusal to FILE as a line of JSON
-    #[arg(long, value_name = "FILE")]
-    violations: Option<PathBuf>,
-    /// Append each refusal, changed file, program and connection to FILE
-    #[arg(long, value_name = "FILE")]
-    audit: Option<PathBuf>,
-    /// Do not list the refusals when the command fails
-    #[arg(short, long)]
-    quiet: bool,
-    /// Read new network rules from descriptor N: whole settings, one JSON object a line
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(RawFd).range(3..))]
-    control_fd: Option<RawFd>,
-    /// The library started us, and sends the rest over its link.
-    #[arg(long, hide = true, conflicts_with_all = ["settings", "settings_json"])]
-    linked: bool,
-}
 
 /// What the caller asked for, with its logs and descriptors open.
 pub struct RunOptions {
@@ -64,66 +38,93 @@ pub struct RunOptions {
     pub workspace: PathBuf,
     /// The workload's environment, before the settings' rules are applied to it.
     pub environment: Vec<(OsString, OsString)>,
-    /// The proxies that our own environment names. The library's `environment` is not to be
+    /// The proxies that our own environment names. A client's `environment` is not to be
     /// trusted with that: a proxy of a model's choosing would be a way out.
     pub parents: Parents,
     pub recorder: Recorder,
-    control: Option<Control>,
-    link: Option<Link>,
+    /// What the owner is asked about where no rule decides.
+    pub asks: Vec<Access>,
+    pub takes_commands: bool,
+    pub idle_timeout: Option<Duration>,
+    name: Option<String>,
+    /// The command that the sandbox ends with.
+    line: Option<String>,
+    control_fd: Option<ControlFd>,
+    /// The client that has created the sandbox, until a thread serves it.
+    owner: Option<Connection>,
+    to_owner: Option<Sender>,
 }
 
 impl RunOptions {
-    /// Reads the settings and opens the logs. It starts no thread, so a fork may follow.
-    pub fn open(flags: &Flags, command: &[OsString]) -> Result<Self> {
-        let control = flags.control_fd.map(Control::open).transpose()?;
-        let (mut settings_file, mut link, mut logs) = (None, None, Vec::new());
-        let (settings, environment) = if flags.linked {
-            let (opened, settings, environment) = Link::open()?;
-            logs.push(opened.log());
-            link = Some(opened);
-            (settings, environment)
-        } else if let Some(text) = &flags.settings_json {
-            let settings = Settings::parse(text.as_bytes(), "--settings-json")?;
-            let has_parent = settings.network.parent_proxy.is_some();
-            anyhow::ensure!(
-                !has_parent
-                    || !NetworkPolicy::new(std::slice::from_ref(&settings))?.holds_password(),
-                "--settings-json: every process can read a command line, so a parent proxy's password belongs in a settings file"
-            );
-            (settings, std::env::vars_os().collect())
-        } else {
-            let (settings, file) = find_settings(flags.settings.as_deref())?;
-            settings_file = file;
-            (settings, std::env::vars_os().collect())
-        };
-        let settings = settings.expanded();
+    /// Reads the settings, opens the logs, and has `run` use them. A client that has created the
+    /// sandbox hears of any failure. No thread is started, so `run` may fork.
+    pub fn with(
+        flags: &Flags,
+        command: &[OsString],
+        run: impl FnOnce(&mut Self) -> Result<u8>,
+    ) -> Result<u8> {
+        let control_fd = flags.control_fd.map(ControlFd::open).transpose()?;
+        let (owner, create) = owner::open(flags)?.unzip();
+        let to_owner = owner.as_ref().map(|owner| owner.sender.clone());
+        let opened = Self::open(flags, command, create.unwrap_or_default(), to_owner.clone());
+        let ended = opened.and_then(|opened| {
+            run(&mut Self {
+                control_fd,
+                owner,
+                ..opened
+            })
+        });
+        ended.inspect_err(|error| _ = to_owner.map(|owner| owner.send(&Response::failure(error))))
+    }
 
+    fn open(
+        flags: &Flags,
+        command: &[OsString],
+        create: Create,
+        to_owner: Option<Sender>,
+    ) -> Result<Self> {
+        let mut found = flags.settings(create.settings)?;
+        let timeout = &mut found.settings.resources.timeout;
+        *timeout = [
+            *timeout,
+            flags.timeout,
+            create.timeout_ms.map(Duration::from_millis),
+        ]
+        .into_iter()
+        .flatten()
+        .min();
+        let mut logs = Vec::from_iter(to_owner.clone().filter(|_| !command.is_empty()).map(log_to));
         let mut log_files = Vec::new();
-        let wanted = [
+        for (path, scope) in [
             (&flags.violations, Scope::Violations),
             (&flags.audit, Scope::Audit),
-        ];
-        for (path, scope) in wanted {
+        ] {
             let Some(path) = path else { continue };
             logs.push(Log::open(path, scope)?);
             log_files.extend(on_disk(path)?);
         }
-
+        let environment = create
+            .environment
+            .map_or_else(|| std::env::vars_os().collect(), Text::variables);
+        let plain = Self::unattended(found.settings, found.file, environment, command)?;
         Ok(Self {
-            recorder: Recorder::new(&settings, &line(command), logs, !flags.quiet),
-            workspace: workspace(flags.workspace.as_deref())?,
-            parents: own_parents(),
+            recorder: Recorder::new(&plain.settings, &line(command), logs, !flags.quiet),
+            workspace: workspace(flags.workspace.as_deref().or(found.project.as_deref()))?,
             logs: log_files,
-            settings,
-            settings_file,
-            environment,
-            control,
-            link,
+            asks: if flags.ask {
+                vec![Access::Write, Access::Connect]
+            } else {
+                create.asks
+            },
+            takes_commands: command.is_empty() || flags.name.is_some(),
+            idle_timeout: flags.idle_timeout,
+            name: flags.name.clone(),
+            to_owner,
+            ..plain
         })
     }
 
     /// For a run with no flags, whose settings came from `file`.
-    #[cfg(any(target_os = "macos", test))]
     pub fn unattended(
         settings: Settings,
         file: Option<PathBuf>,
@@ -135,10 +136,16 @@ impl RunOptions {
             recorder: Recorder::new(&settings, &line(command), Vec::new(), true),
             workspace: workspace(None)?,
             settings_file: file,
-            parents: own_parents(),
+            parents: Parents::from_variables(&std::env::vars_os().collect::<Vec<_>>()),
             logs: Vec::new(),
-            control: None,
-            link: None,
+            asks: Vec::new(),
+            takes_commands: false,
+            idle_timeout: None,
+            name: None,
+            line: (!command.is_empty()).then(|| line(command)),
+            control_fd: None,
+            owner: None,
+            to_owner: None,
             settings,
             environment,
         })
@@ -155,37 +162,71 @@ impl RunOptions {
         context
     }
 
-    /// The library's callback, if it has one.
-    pub fn asker(&self) -> Option<Asker> {
-        self.link.as_ref()?.asker()
+    /// Makes the control socket. A run that does not depend on one goes on without.
+    pub fn claim(&self) -> Result<Option<Claim>> {
+        let claim = sources::state_root()
+            .map(|root| Registry::new(&root))
+            .and_then(|registry| match &self.name {
+                Some(name) => Registry::check_name(name).and_then(|()| registry.claim(name)),
+                None => registry.claim_any("srt"),
+            });
+        let is_needed = self.takes_commands || (self.to_owner.is_none() && !self.asks.is_empty());
+        claim.map(Some).or_else(|error| {
+            if is_needed {
+                Err(error)
+            } else {
+                tracing::debug!("no control socket: {error:#}");
+                Ok(None)
+            }
+        })
     }
 
-    /// Starts to listen for new rules, in threads that hand them to `replace`. Without
-    /// `--control-fd` or the library, it does nothing.
-    pub fn listen(
-        &mut self,
-        replace: impl Fn(NetworkPolicy) -> Result<(), network::Error> + Send + Sync + 'static,
-    ) -> Result<()> {
-        if self.control.is_none() && self.link.is_none() {
-            return Ok(());
+    pub fn session(&self, claim: Option<&Claim>) -> Arc<Session> {
+        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
+        let description = Description {
+            name: claim.map(|claim| claim.name.clone()),
+            workspace: text(&self.workspace),
+            command: self.line.clone(),
+            settings_file: self.settings_file.as_ref().map(text),
+            ..Description::default()
+        };
+        Session::new(
+            description,
+            &self.settings,
+            self.recorder.clone(),
+            self.asks.clone(),
+        )
+    }
+
+    pub fn has_owner(&self) -> bool {
+        self.to_owner.is_some()
+    }
+
+    /// Starts the threads that serve `--control-fd` and the client that has created the sandbox.
+    pub fn listen(&mut self, session: &Arc<Session>) -> Result<()> {
+        if let Some(control_fd) = self.control_fd.take() {
+            control_fd.listen(Arc::clone(session))?;
         }
-        let updater = Arc::new(Updater::new(self.settings.clone(), replace));
-        if let Some(control) = self.control.take() {
-            control.listen(Arc::clone(&updater))?;
-        }
-        if let Some(link) = &mut self.link {
-            link.listen(updater)?;
+        if let Some(owner) = self.owner.take() {
+            let _ = owner.send(&Response::Description(session.describe()));
+            session
+                .serve_owner(owner, self.line.is_none(), !self.asks.is_empty())
+                .context("cannot listen to the client")?;
         }
         Ok(())
     }
-}
 
-fn own_parents() -> Parents {
-    Parents::from_variables(&std::env::vars_os().collect::<Vec<_>>())
+    /// Completes the logs, and tells the client how the sandbox has ended.
+    pub fn finish(&self, session: &Session, exit: Exit) {
+        session.finish(exit.status);
+        self.to_owner
+            .iter()
+            .for_each(|owner| _ = owner.send(&Response::Exited(exit.clone())));
+    }
 }
 
 /// What `ignoreViolations` is matched against.
-fn line(command: &[OsString]) -> String {
+pub(crate) fn line(command: &[OsString]) -> String {
     command.join(" ".as_ref()).to_string_lossy().into_owned()
 }
 
@@ -198,7 +239,7 @@ fn workspace(named: Option<&Path>) -> Result<PathBuf> {
         .with_context(|| format!("cannot use {} as the workspace", path.display()))
 }
 
-fn adopt(flag: &str, number: RawFd) -> Result<OwnedFd> {
+pub(crate) fn adopt(flag: &str, number: RawFd) -> Result<OwnedFd> {
     srt_sys::descriptor::adopt(number)
         .with_context(|| format!("{flag} {number}: the caller did not leave that descriptor open"))
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use git::is_dot_git;
 use rustix::fs::FileType;
 
 use super::{FilePolicy, resolve};
@@ -59,6 +60,28 @@ impl Host<'_> {
     /// What follows from the symlinks and repositories on disk, for a `cache` that is current at
     /// `path`. If the file's content has to be judged too, says how.
     pub fn judge_on_disk(
+        &self,
+        cache: &PathCache,
+        path: &Path,
+        change: Change,
+    ) -> Result<Option<Judged>, Rule> {
+        let judged = self.judge_ungranted(cache, path, change);
+        let Some(root) = self.files.granted_root(path).filter(|_| judged != Ok(None)) else {
+            return judged;
+        };
+        // A grant lifts the rule that holds at its own path.
+        let rule = |judged: &Result<Option<Judged>, Rule>| {
+            judged.as_ref().map_or_else(
+                |rule| Some(rule.key),
+                |judged| judged.map(|_| git::CONFIG.key),
+            )
+        };
+        let is_lifted = !is_dot_git(root)
+            && rule(&self.judge_ungranted(cache, root, Change::Write)) == rule(&judged);
+        if is_lifted { Ok(None) } else { judged }
+    }
+
+    fn judge_ungranted(
         &self,
         cache: &PathCache,
         path: &Path,

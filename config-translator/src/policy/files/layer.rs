@@ -23,6 +23,10 @@ pub struct Layer {
     pub allow_write: PathSet,
     /// What cannot, whatever allows it.
     pub deny_write: PathSet,
+    /// What the owner is asked about before it is written.
+    pub ask_write: PathSet,
+    /// What the owner has granted and revoked since the start.
+    pub changes: super::Changes,
     /// The files that are shown with placeholders for their secrets.
     pub masked: PathSet,
     /// The symlinks on the way to a denied path.
@@ -129,7 +133,16 @@ impl Layer {
         context: &Context,
     ) -> Result<(), Error> {
         let mut hidden = place_all(&files.deny_read, key::DENY_READ, context)?;
-        let frozen = place_all(&files.deny_write, key::DENY_WRITE, context)?;
+        let mut frozen = place_all(&files.deny_write, key::DENY_WRITE, context)?;
+        let asked = place_all(&files.ask_write, key::ASK_WRITE, context)?;
+        // Seatbelt cannot hold a call.
+        if cfg!(target_os = "macos") {
+            frozen.extend(asked)
+        } else {
+            asked
+                .iter()
+                .for_each(|placed| placed.add_to(&mut self.ask_write))
+        }
         let mut masked = Vec::new();
         for file in &settings.credentials.files {
             let placed = place(&file.path.as_str().into(), "credentials.files", context)?;
@@ -146,8 +159,10 @@ impl Layer {
                 context,
             )?);
         }
+        let asked = place_all(&files.ask_read, key::ASK_READ, context)?;
         let secrets = context.hidden.iter();
         hidden.extend(secrets.map(|path| Placed::literal(path, Rule::bare("credentials.files"))));
+        hidden.extend(asked);
         for (entries, effect) in [
             (hidden, Effect::Hide),
             (masked, Effect::Mask),
@@ -240,6 +255,10 @@ impl Layer {
     }
 
     pub(super) fn may_read(&self, path: &Path) -> Verdict {
+        self.changed_reading(path, self.reading_by_settings(path))
+    }
+
+    fn reading_by_settings(&self, path: &Path) -> Verdict {
         if let Some(rule) = self.hiding_copy(path) {
             return Verdict::deny(rule.clone());
         }
@@ -269,12 +288,21 @@ impl Layer {
     }
 
     pub(super) fn may_change(&self, path: &Path, is_old: &dyn Fn(&Path) -> bool) -> Verdict {
-        if let Some(rule) = self
-            .deny_write
-            .covering(path)
-            .or_else(|| self.pinned.exactly(path))
+        let changed = self.changes.at(path, true);
+        let unlifted = |list: &'_ PathSet| {
+            let ((depth, _), rule) = list.closest(path)?;
+            (!changed.is_some_and(|changed| changed.lifts(depth, rule))).then(|| rule.clone())
+        };
+        let revoked = || {
+            changed
+                .filter(|changed| !changed.allows())
+                .map(|changed| changed.rule.clone())
+        };
+        if let Some(rule) = unlifted(&self.deny_write)
+            .or_else(|| self.pinned.exactly(path).cloned())
+            .or_else(revoked)
         {
-            return Verdict::deny(rule.clone());
+            return Verdict::deny(rule);
         }
         let reading = self.may_read(path);
         if !reading.allowed {
@@ -286,14 +314,21 @@ impl Layer {
         if let Some(verdict) = self.caches.iter().find_map(|cache| cache.may_change(path)) {
             return verdict;
         }
-        if let Some(rule) = self
-            .names
-            .as_ref()
-            .and_then(|names| names.protecting(path, is_old))
+        let protecting = |path: &Path| self.names.as_ref()?.protecting(path, is_old);
+        let is_granted = |rule: &Rule| {
+            changed.is_some_and(|changed| protecting(changed.root(path)).as_ref() == Some(rule))
+        };
+        if let Some(rule) = protecting(path)
+            .filter(|rule| !is_granted(rule))
+            .or_else(|| unlifted(&self.ask_write))
         {
             return Verdict::deny(rule);
         }
-        match self.allow_write.covering(path) {
+        match self
+            .allow_write
+            .covering(path)
+            .or(changed.map(|changed| changed.rule))
+        {
             _ if is_kernels(path) => Verdict::deny(super::UNLISTED),
             Some(rule) => Verdict::allow(rule.clone()),
             None if self.writes_by_default => Verdict::allow(Rule::bare("filesystem.default")),

@@ -10,6 +10,7 @@ mod denials;
 mod existing;
 mod expand;
 mod glob;
+mod grants;
 mod hidden_git;
 mod layer;
 mod names;
@@ -32,6 +33,7 @@ pub use existing::{links_in, protected_behind_links, protected_in};
 pub use expand::{Match, Scanner, existing_matches};
 pub(crate) use glob::class_ranges;
 pub use glob::{Glob, has_wildcard};
+pub use grants::{Changes, GRANTED, PathChange, REVOKED};
 pub use layer::Layer;
 pub use names::{Names, fold};
 pub use resolve::{Resolved, resolve};
@@ -48,6 +50,8 @@ pub mod key {
     pub const ALLOW_READ: &str = "filesystem.allowRead";
     pub const ALLOW_WRITE: &str = "filesystem.allowWrite";
     pub const DENY_WRITE: &str = "filesystem.denyWrite";
+    pub const ASK_READ: &str = "filesystem.askRead";
+    pub const ASK_WRITE: &str = "filesystem.askWrite";
     pub const UNPROTECT: &str = "filesystem.unprotect";
     pub const SOCKETS: &str = "network.allowUnixSockets";
 }
@@ -124,8 +128,12 @@ impl FilePolicy {
 
     /// Whether any file rule is in force.
     pub fn restricts(&self) -> bool {
-        let open =
-            |l: &Layer| l.writes_by_default && l.deny_read.is_empty() && l.deny_write.is_empty();
+        let open = |l: &Layer| {
+            l.writes_by_default
+                && l.deny_read.is_empty()
+                && l.deny_write.is_empty()
+                && l.ask_write.is_empty()
+        };
         !self.layers.iter().all(open)
     }
 
@@ -145,7 +153,12 @@ impl FilePolicy {
         self.layers.iter().all(|layer| {
             let verdict = layer.may_change(path, &|_| true);
             verdict.allowed
-                || (verdict.rule == UNLISTED && layer.allow_write.beneath(path).is_some())
+                || (verdict.rule == UNLISTED
+                    && (layer.allow_write.beneath(path).is_some()
+                        || layer
+                            .changes
+                            .beneath(path)
+                            .is_some_and(|rule| rule.key == GRANTED)))
         })
     }
 
@@ -158,7 +171,12 @@ impl FilePolicy {
     /// The rule that a symlink at `path` would lead astray, in this run or the next.
     pub fn rule_through(&self, path: &Path) -> Option<Rule> {
         self.layers.iter().find_map(|layer| {
-            let lists = [&layer.deny_write, &layer.deny_read, &layer.pinned];
+            let lists = [
+                &layer.deny_write,
+                &layer.deny_read,
+                &layer.pinned,
+                &layer.ask_write,
+            ];
             let listed = lists.into_iter().find_map(|list| list.through(path));
             listed
                 .cloned()
@@ -170,9 +188,15 @@ impl FilePolicy {
     pub fn watches_beneath(&self, folder: &Path) -> bool {
         self.layers.iter().any(|layer| {
             let names = layer.names.as_ref();
-            let lists = [&layer.deny_write, &layer.deny_read, &layer.pinned];
+            let lists = [
+                &layer.deny_write,
+                &layer.deny_read,
+                &layer.pinned,
+                &layer.ask_write,
+            ];
             let mut lists = lists.into_iter().chain(&layer.sockets);
             lists.any(|list| list.beneath(folder).is_some())
+                || layer.changes.beneath(folder).is_some()
                 || names.is_some_and(|names| {
                     names.watches(folder) || names.has_protected_root_beneath(folder)
                 })
@@ -213,7 +237,9 @@ impl FilePolicy {
 
     /// Whether anything is hidden.
     pub fn hides(&self) -> bool {
-        self.layers.iter().any(|layer| !layer.deny_read.is_empty())
+        self.layers
+            .iter()
+            .any(|layer| !layer.deny_read.is_empty() || layer.changes.hides())
     }
 
     /// Where the host's git looks for its configuration.

@@ -19,6 +19,8 @@ pub(crate) fn check(settings: &Settings, context: &Context) -> Result<(), Error>
         for (list, key) in [
             (&files.deny_read, key::DENY_READ),
             (&files.deny_write, key::DENY_WRITE),
+            (&files.ask_read, key::ASK_READ),
+            (&files.ask_write, key::ASK_WRITE),
         ] {
             for entry in list.iter().filter(|entry| !entry.literal) {
                 if let Some(advice) = advice(&entry.path, context) {

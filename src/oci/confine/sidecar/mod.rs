@@ -8,6 +8,7 @@ use std::fs::File;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -15,10 +16,17 @@ use config_translator::policy::network::{NetworkPolicy, Parents};
 use nix::sys::signal::SigSet;
 use oci_spec::runtime::LinuxNamespaceType as Kind;
 use outside::{become_nobody, enter_outer, name_files, publish};
+use srt_protocol::control::{Description, Registry};
 use srt_proxy::Proxy;
 use srt_proxy::credentials::Secrets;
 use srt_proxy::listeners::Listeners;
+use srt_sandbox::control::{Backend, LiveRules, Server, Session};
+use srt_sandbox::launch::entry::Entry;
 use srt_sandbox::launch::network::Layout;
+use srt_sandbox::launch::notices::ToInit;
+use srt_sandbox::launch::plan::Screen;
+use srt_sandbox::launch::reports::Reports;
+use srt_sandbox::launch::supervisor::{Clock, Supervisor};
 use srt_sandbox::launch::watcher::Watcher;
 use srt_sandbox::launch::{confine, helper};
 use srt_sandbox::logs::{Log, Recorder, Scope};
@@ -27,9 +35,8 @@ use srt_sys::identity::{Identity, Process};
 use srt_sys::link::{Link, Listener};
 use srt_sys::procfs::is_rootless;
 
-use super::control::{Member, Request};
-use super::entry::Entry;
-use super::{Plan, control, journal, pod};
+use super::handover::{self, Member, Request};
+use super::{Plan, journal, pod};
 use crate::state::{Container, Status};
 
 /// Forks the sidecar, which releases the process at the far end of `first`. Returns once the program
@@ -88,18 +95,16 @@ pub fn start(container: &mut Container, first: Link, tether: Option<&Process>) -
 struct Sidecar<'a> {
     plan: &'a Plan,
     init: &'a Process,
-    control: Listener,
+    handover: Listener,
     entry: Entry,
+    screen: Screen,
     outer: File,
-    /// A member of a pod leaves it asleep.
-    proxy: Proxy,
-    recorder: Recorder,
-    /// The guard's reports. For a member, those of the pod's proxy follow.
-    reports: Vec<Channel>,
+    /// A member of a pod leaves its proxy asleep, and has the reports of the pod's after its guard's.
+    supervisor: Supervisor,
+    session: Arc<Session>,
     /// `resources.timeout`, which counts from the start of the program.
     timeout: Option<Duration>,
     is_host: bool,
-    watcher: Watcher,
 }
 
 impl<'a> Sidecar<'a> {
@@ -119,17 +124,13 @@ impl<'a> Sidecar<'a> {
         let policy = NetworkPolicy::new(&layers)?;
         let published = match (owner, is_host) {
             (Some(_), _) => Vec::new(),
-            (None, true) => srt_proxy::publish(&policy, Ipv4Addr::LOCALHOST.into())?,
+            (None, true) => srt_proxy::publish(policy.published(), Ipv4Addr::LOCALHOST.into())?,
             (None, false) => publish(&policy, plan.binds_low_ports)?,
         };
         // A container's variables are its image's to set, and must not choose where traffic goes.
         let variables: Vec<_> = std::env::vars_os().filter(|_| is_host).collect();
         let names = name_files(plan)?;
-        let options = srt_proxy::Options {
-            parents: Parents::from_variables(&variables),
-            names: names.clone(),
-            ask: None,
-        };
+
         let node_log = plan
             .event_log
             .as_deref()
@@ -142,12 +143,26 @@ impl<'a> Sidecar<'a> {
             .map(|log| log.of_container(&container.record.id));
         // A container's own settings cannot keep its refusals from the operator who gave it a profile.
         let recorder = Recorder::new(&layers[0], &plan.command, logs.collect(), false);
-        let control = Listener::bind(&container.folder.entry(control::SOCKET))?;
+        let handover = Listener::bind(&container.folder.entry(handover::SOCKET))?;
+        let claim = Registry::new(container.folder.root()).claim(&container.control_name())?;
+        let description = Description {
+            name: Some(claim.name.clone()),
+            command: Some(plan.command.clone()),
+            is_container: true,
+            ..Description::default()
+        };
+        let session = Session::new(description, &layers[layers.len() - 1], recorder, Vec::new());
+        let options = srt_proxy::Options {
+            parents: Parents::from_variables(&variables),
+            names: names.clone(),
+            ask: session.asker(),
+        };
         let mut proxy = Proxy::new(policy, options);
 
         let ((layout, secrets), fds) = first.receive::<(Layout, Secrets)>()?;
         let (guard, events, listeners) = channels(fds)?;
-        let entry = Entry::receive(first)?;
+        let (entry, (screen, _)) = (Entry::receive(first)?, first.receive()?);
+        let gate = Arc::new(Channel::from(entry.gate.as_fd().try_clone_to_owned()?));
         let (start, mut inside) = first.receive()?;
         let inside = inside
             .pop()
@@ -156,7 +171,7 @@ impl<'a> Sidecar<'a> {
         let mut reports = vec![events];
         if let Some(owner) = owner {
             let (ours, theirs) = Channel::pair()?;
-            control::ask(
+            handover::ask(
                 owner,
                 &Request::Join(Box::new(Member { secrets, names })),
                 &[guard.as_fd(), theirs.as_fd(), refreshed.as_fd()],
@@ -171,7 +186,7 @@ impl<'a> Sidecar<'a> {
                     published,
                     ..layout.listeners(listeners)
                 },
-                recorder.reporter(),
+                session.reporter(),
                 secrets,
             );
         }
@@ -187,17 +202,45 @@ impl<'a> Sidecar<'a> {
             .iter()
             .filter_map(|layer| layer.resources.timeout)
             .min();
+        let reports = reports
+            .into_iter()
+            .map(|channel| Reports::new(channel, &session, &gate, false))
+            .collect();
+        let server = Some(Server {
+            claim,
+            session: Arc::clone(&session),
+        });
+        let mut supervisor = Supervisor {
+            proxy,
+            init: Arc::clone(&gate),
+            watcher: Some(watcher),
+            reports,
+            server,
+            clock: Clock::default(),
+        };
+        let address = if is_host {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            std::net::Ipv6Addr::UNSPECIFIED.into()
+        };
+        let (profile, own) = (plan.layers.profile.clone(), plan.layers.own.clone());
+        let enforcer = supervisor.enforcer(true, Some(address), profile.iter().count());
+        let rules = LiveRules::new(profile, own, enforcer).with_proxy_of(plan.shares_with.clone());
+        session.attach(Backend {
+            rules,
+            commands: None,
+            close: Box::new(move || _ = gate.send(&ToInit::Close, &[])),
+        });
         Ok(Self {
             plan,
             init,
-            control,
+            handover,
             entry,
+            screen,
             outer,
-            proxy,
-            recorder,
-            reports,
+            supervisor,
+            session,
             timeout,
-            watcher,
             is_host,
         })
     }

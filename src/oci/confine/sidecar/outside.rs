@@ -48,7 +48,7 @@ pub fn publish(policy: &NetworkPolicy, binds_low_ports: bool) -> Result<Vec<Publ
         sets.effective.remove(CapabilitySet::NET_BIND_SERVICE);
     }
     thread::set_capabilities(None, sets)?;
-    srt_proxy::publish(policy, IpAddr::V6(Ipv6Addr::UNSPECIFIED))
+    srt_proxy::publish(policy.published(), IpAddr::V6(Ipv6Addr::UNSPECIFIED))
 }
 
 /// Read once, since the container may be able to write the originals. Where the engine gave

@@ -76,8 +76,8 @@ pub fn build(spec: &Spec, extras: &Extras<'_>) -> Result<Vec<FilesystemId>> {
 }
 
 /// Puts the file rules on a container's finished root, and enters `cwd`.
-pub fn cover(
-    covers: &oci::MountPlan,
+pub fn restrict(
+    plan: &oci::MountPlan,
     cwd: &Path,
     temporary: Vec<Mount>,
     extras: &Extras<'_>,
@@ -93,8 +93,8 @@ pub fn cover(
         "ro nosuid nodev mode=755",
     ));
     mounts.extend(temporary);
-    mounts.extend_from_slice(&covers.mounts);
-    apply(&mounts, &[], covers.root_is_writable, cwd, extras)
+    mounts.extend_from_slice(&plan.mounts);
+    apply(&mounts, &[], plan.root_is_writable, cwd, extras)
 }
 
 fn apply(
@@ -152,6 +152,14 @@ fn apply(
             .with_context(|| format!("entering {}; start from another folder", cwd.display())),
     }?;
     Ok(own)
+}
+
+/// A copy of this process's mounts that is attached nowhere.
+pub fn copy_root() -> Result<std::os::fd::OwnedFd> {
+    let flags = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
+    options::handle(Path::new("/"))
+        .and_then(|root| options::copy(&root, flags))
+        .context("copying the mounts")
 }
 
 /// Whether the mount that holds `folder` is read-only.

@@ -1,13 +1,14 @@
 //! The watcher's loop: from what the host has changed to the part of the plan that is due again.
 
 use std::collections::{BTreeSet, HashSet};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::Result;
-use config_translator::oci::Planner;
-use config_translator::policy::files::{FilePolicy, Match, Scanned, Scanner, resolve};
+use anyhow::{Context, Result};
+use config_translator::oci::{Planner, mount_point};
+use config_translator::policy::files::{FilePolicy, Match, PathChange, Scanned, Scanner, resolve};
+use srt_sys::link::Link;
 
 use super::inotify::{ARRIVALS, CONTENT, NAMES, Watches};
 use super::remount::Remounter;
@@ -77,8 +78,9 @@ impl Follower {
         }
     }
 
-    /// Follows the host until `end` is readable or closed.
-    pub fn run(&mut self, end: BorrowedFd<'_>) -> Result<()> {
+    /// Follows the host, and the changes of the rules that come from `owner`, until `end` is readable
+    /// or closed.
+    pub fn run(&mut self, end: BorrowedFd<'_>, owner: &Link) -> Result<()> {
         loop {
             let is_busy = !self.scanner.is_idle() || !self.unwatched.folders.is_empty();
             let deadline = if is_busy {
@@ -87,11 +89,23 @@ impl Follower {
                 self.next_round
             };
             let ready = srt_sys::poll::wait(
-                [end].into_iter().chain(self.watches.queue()),
+                [end, owner.as_fd()].into_iter().chain(self.watches.queue()),
                 Some(deadline),
             )?;
             if !ready[0].is_empty() {
                 return Ok(());
+            }
+            if !ready[1].is_empty() {
+                let Some(((change, ceiling), _)) = owner.next()? else {
+                    return Ok(());
+                };
+                match self.files.change(&change, ceiling) {
+                    Ok(change) => {
+                        self.remount_for(&change)?;
+                        owner.send(&change, &[mounts::copy_root()?.as_fd()])?;
+                    }
+                    Err(refusal) => _ = owner.fail(&anyhow::anyhow!(refusal)),
+                }
             }
             let changes = self.watches.read();
             self.hear(changes.paths)?;
@@ -100,6 +114,22 @@ impl Follower {
             }
             self.scan()?;
         }
+    }
+
+    fn remount_for(&mut self, change: &PathChange) -> Result<()> {
+        if self.watches.queue().is_none() && !change.writes && !change.allows {
+            self.watches = Watches::open();
+        }
+        let mut files = self.files.clone();
+        files.expand_reads()?;
+        let plan = self.planner.plan(&files, &mounts::is_read_only);
+        if let Some(top) = mount_point(&files, &change.path, change.writes && change.allows) {
+            let replaced = self
+                .mounts
+                .replace(&top, &plan, &files, &|path| self.shown.backing_of(path));
+            replaced.with_context(|| format!("mounting {}", top.display()))?;
+        }
+        self.replan()
     }
 
     fn hear(&mut self, paths: Vec<PathBuf>) -> Result<()> {
@@ -220,6 +250,13 @@ impl Follower {
             .chain(self.planner.anchors())
             .chain(self.files.caches().map(|cache| cache.path.as_path()))
             .chain(self.files.reopened());
+        let named = named.chain(
+            self.files
+                .layers()
+                .iter()
+                .flat_map(|layer| layer.changes.paths())
+                .map(|(path, _)| path),
+        );
         let named = named.chain(fixed.iter().map(PathBuf::as_path));
         self.ways = named
             .flat_map(Path::ancestors)

@@ -4,6 +4,7 @@
 //! watches the way to each hidden, masked or writable path, plans again, and mounts what is missing.
 //! It stays outside the pid namespace, where no workload can stop it.
 
+mod changes;
 mod follow;
 mod inotify;
 mod remount;
@@ -107,6 +108,8 @@ pub fn hand_over(
 pub struct Watcher {
     pid: Pid,
     link: Link,
+    /// Takes a change of the rules, and is answered with it and a copy of the root.
+    pub changes: Option<Link>,
     is_awaited: bool,
 }
 
@@ -120,9 +123,15 @@ impl Watcher {
         inside: Link,
     ) -> Result<(Self, Channel)> {
         let ((link, theirs), (refreshed, proxy)) = (Link::pair()?, Channel::pair()?);
+        let (changes, owner) = Link::pair()?;
         let watch = || {
             let follow = || {
-                srt_sys::process::close_others(&[theirs.as_fd(), proxy.as_fd(), inside.as_fd()])?;
+                srt_sys::process::close_others(&[
+                    theirs.as_fd(),
+                    proxy.as_fd(),
+                    inside.as_fd(),
+                    owner.as_fd(),
+                ])?;
                 terminal::let_go(true)?;
                 rustix::process::setsid()?;
                 thread::set_name(c"sandbox-watcher")?;
@@ -161,7 +170,7 @@ impl Watcher {
                     shown,
                     &files,
                 );
-                Follower::new(files, planner, mounts, shown, scanned).run(theirs.as_fd())
+                Follower::new(files, planner, mounts, shown, scanned).run(theirs.as_fd(), &owner)
             };
             i32::from(follow().is_err_and(|error| theirs.fail(&error)))
         };
@@ -172,6 +181,7 @@ impl Watcher {
             Self {
                 pid,
                 link,
+                changes: Some(changes),
                 is_awaited,
             },
             refreshed,

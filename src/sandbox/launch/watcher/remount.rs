@@ -1,4 +1,5 @@
-//! Bringing the sandbox's mounts into line with a new plan. No mask is ever taken off.
+//! Bringing the sandbox's mounts into line with a new plan. No mask is ever taken off, though a grant can
+//! mount over one.
 
 use std::collections::{HashSet, VecDeque};
 use std::ffi::OsStr;
@@ -107,19 +108,24 @@ impl Remounter {
     /// Hides what is at `path`, unless it is a symlink.
     pub fn mask(&self, path: &Path) -> Result<()> {
         let mask = || {
+            let make = match status(CWD, path)?.kind {
+                FileType::Symlink => return Ok(()),
+                kind => move || match kind {
+                    FileType::Directory => Ok(self.folder_mask()?),
+                    _ => self.view.visit(trees::file_mask),
+                },
+            };
+            self.view.conceal_covered(path, make)?;
             if self.view.is_masked(path)? {
                 return Ok(());
             }
-            let tree = match status(CWD, path)?.kind {
-                FileType::Symlink => return Ok(()),
-                FileType::Directory => {
-                    self.view.visit(|| trees::folder_mask(self.seal.as_ref()))?
-                }
-                _ => self.view.visit(trees::file_mask)?,
-            };
-            Ok(self.view.attach(&tree, path)?)
+            Ok(self.view.attach(&make()?, path)?)
         };
         unless_passing(mask()).with_context(|| format!("hiding {}", path.display()))
+    }
+
+    pub fn folder_mask(&self) -> rustix::io::Result<OwnedFd> {
+        self.view.visit(|| trees::folder_mask(self.seal.as_ref()))
     }
 
     /// Puts a backing file over `path`.
@@ -127,6 +133,8 @@ impl Remounter {
         let show = || {
             let backing = self.view.open(&backing_file(index))?;
             let own = status(&backing, "")?.id;
+            self.view
+                .conceal_covered(path, || Ok(self.view.visit(|| copy(&backing, INERT))?))?;
             if status(CWD, path)?.kind != FileType::RegularFile
                 || self.view.status(path).is_ok_and(|seen| seen.id == own)
             {
@@ -163,7 +171,7 @@ impl Remounter {
                 flags,
                 parameters,
             } if parameters != ["mode=000"] => {
-                if !self.view.is_masked(at)? {
+                if !(self.view.is_masked(at)? && self.view.is_own(&self.view.open(at)?)) {
                     let tree = trees::make(
                         kind,
                         flags.difference(MountAttrFlags::MOUNT_ATTR_RDONLY),

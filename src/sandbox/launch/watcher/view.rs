@@ -7,7 +7,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{
     self, AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags,
@@ -62,6 +62,8 @@ pub struct View {
     root: OwnedFd,
     /// The filesystems that only we can write. Nothing is ever made on any other.
     own: Vec<FilesystemId>,
+    /// The folders that a change of the rules has mounted over. The workload may still be inside.
+    covered: Vec<(PathBuf, OwnedFd)>,
 }
 
 fn enter(namespace: BorrowedFd<'_>) -> Result<()> {
@@ -79,6 +81,7 @@ impl View {
             inside,
             root,
             own,
+            covered: Vec::new(),
         })
     }
 
@@ -141,7 +144,7 @@ impl View {
     }
 
     /// The folder at `path`. In a filesystem of ours it is made if need be, like the one above it.
-    fn make_folder(&self, path: &Path) -> Result<OwnedFd> {
+    pub fn make_folder(&self, path: &Path) -> Result<OwnedFd> {
         match (self.open(path), path.parent().zip(path.file_name())) {
             (Err(Errno::NOENT), Some((above, name))) => {
                 let above = self
@@ -156,6 +159,66 @@ impl View {
             }
             (found, _) => found,
         }
+    }
+
+    /// Turns the view to a copy of the sandbox's mounts, which no workload sees. Gives what
+    /// [`Self::turn_back`] needs.
+    pub fn turn_to_copy(&mut self) -> Result<[OwnedFd; 2]> {
+        let namespaces = fs::open("/proc/self/ns", HANDLE, Mode::empty())?;
+        let (inside, root) = self.visit(|| {
+            srt_sys::process::unshare(rustix::thread::UnshareFlags::NEWNS)?;
+            Ok::<_, Errno>((
+                fs::openat(&namespaces, "mnt", OFlags::CLOEXEC, Mode::empty())?,
+                fs::open("/", HANDLE, Mode::empty())?,
+            ))
+        })?;
+        Ok([
+            std::mem::replace(&mut self.inside, inside),
+            std::mem::replace(&mut self.root, root),
+        ])
+    }
+
+    pub fn turn_back(&mut self, [inside, root]: [OwnedFd; 2]) {
+        (self.inside, self.root) = (inside, root);
+    }
+
+    /// Mounts `tree` over the folder `at`, and keeps what was there within reach.
+    pub fn cover(&mut self, tree: &OwnedFd, at: &Path) -> Result<()> {
+        let before = self.make_folder(at)?;
+        self.visit(|| trees::move_onto(tree, &before))?;
+        self.covered.push((at.to_owned(), before));
+        Ok(())
+    }
+
+    /// Puts what `make` gives over each covered view of the host's `path`.
+    pub fn conceal_covered(
+        &self,
+        path: &Path,
+        make: impl Fn() -> anyhow::Result<OwnedFd>,
+    ) -> anyhow::Result<()> {
+        for (top, folder) in &self.covered {
+            let inside = path
+                .strip_prefix(top)
+                .ok()
+                .filter(|inside| !inside.as_os_str().is_empty());
+            let seen = inside.and_then(|inside| {
+                fs::openat2(
+                    folder,
+                    inside,
+                    HANDLE | OFlags::NOFOLLOW,
+                    Mode::empty(),
+                    ResolveFlags::NO_SYMLINKS,
+                )
+                .ok()
+            });
+            if let Some(seen) = seen
+                && status(&seen, "")?.id == status(CWD, path)?.id
+            {
+                let tree = make()?;
+                self.visit(|| trees::move_onto(&tree, &seen))?;
+            }
+        }
+        Ok(())
     }
 
     /// Attaches a tmpfs that we go on to furnish, read-only.

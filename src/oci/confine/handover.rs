@@ -1,10 +1,11 @@
-//! What later commands ask of a container's sidecar.
+//! The descriptors that `exec` and a pod's later members get from a container's sidecar, or give it.
 
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, ensure};
 use config_translator::settings::Settings;
 use serde::{Deserialize, Serialize};
+use srt_protocol::control::{self, MAX_NAME, Registry};
 use srt_proxy::NameFiles;
 use srt_proxy::credentials::Secrets;
 use srt_sys::link::Link;
@@ -19,21 +20,17 @@ pub const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Answered with an [`super::entry::Entry`].
+    /// Answered with an entry, and then the screen for variables.
     Enter,
     /// Answered with [`super::pod::rules`] and the outer namespace.
     Network,
     /// Serve a member of the pod. It carries the member's guard channel, and one for its events.
     Join(Box<Member>),
-    /// Answered with the keys that differ but cannot change.
-    Update(Box<Settings>),
 }
 
-/// What a pod's proxy needs to know of a member. Its sidecar may be of an earlier release, which
-/// knows only the secrets.
+/// What a pod's proxy needs to know of a member.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Member {
-    #[serde(flatten)]
     pub secrets: Secrets,
     pub names: Option<NameFiles>,
 }
@@ -66,9 +63,25 @@ impl Container {
             "container not running: it is {status}"
         );
         let owner = Plan::of(self)?.owner()?;
-        let request = Request::Update(Box::new(settings.expanded()));
-        Ok(ask(owner.as_ref().unwrap_or(self), &request, &[])?
-            .receive()?
-            .0)
+        let owner = owner.as_ref().unwrap_or(self);
+        ensure!(
+            owner.status()? != Status::Paused,
+            "container {} is paused, and its sidecar with it",
+            owner.record.id
+        );
+        let mut client = Registry::new(owner.folder.root()).connect(&owner.control_name())?;
+        Ok(client.call(&control::Request::Update {
+            settings: serde_json::to_value(settings)?,
+        })?)
+    }
+
+    /// The name of its control socket.
+    pub fn control_name(&self) -> String {
+        self.record
+            .id
+            .trim_start_matches('-')
+            .chars()
+            .take(MAX_NAME)
+            .collect()
     }
 }

@@ -10,18 +10,18 @@ use config_translator::settings::{MAX_BYTES, Settings};
 use rustix::fs::{OFlags, fcntl_getfl};
 use srt_sys::blocking::Blocking;
 
-use super::update::Updater;
+use super::Session;
 
-pub(super) struct Control {
+pub struct ControlFd {
     name: String,
     source: File,
 }
 
-impl Control {
+impl ControlFd {
     /// Refuses a descriptor that can never deliver, since the caller counts on tightening the rules.
     pub fn open(number: RawFd) -> Result<Self> {
         let name = format!("--control-fd {number}");
-        let source = File::from(super::adopt("--control-fd", number)?);
+        let source = File::from(crate::options::adopt("--control-fd", number)?);
         let write_only = fcntl_getfl(&source)? & OFlags::ACCMODE == OFlags::WRONLY;
         ensure!(
             !write_only && !source.metadata()?.is_dir(),
@@ -30,14 +30,19 @@ impl Control {
         Ok(Self { name, source })
     }
 
-    pub fn listen(self, updater: Arc<Updater>) -> Result<()> {
+    pub fn listen(self, session: Arc<Session>) -> Result<()> {
         let follow = move || {
             let Self { name, source } = self;
             let tell = |text: String| {
                 // With stderr closed there is nobody to tell.
                 let _ = io::stderr().write_all(format!("srt: {text}\n").as_bytes());
             };
-            if let Err(error) = follow(BufReader::new(Blocking(source)), &name, &updater, tell) {
+            if let Err(error) = follow(
+                BufReader::new(Blocking(source)),
+                &name,
+                |settings| session.update(settings),
+                tell,
+            ) {
                 tell(format!("{name}: {error}; the rules can no longer change"));
             }
         };
@@ -51,7 +56,7 @@ impl Control {
 pub fn follow(
     mut lines: impl BufRead,
     name: &str,
-    updater: &Updater,
+    mut update: impl FnMut(Settings) -> Result<Vec<String>>,
     mut tell: impl FnMut(String),
 ) -> io::Result<()> {
     loop {
@@ -66,7 +71,7 @@ pub fn follow(
             continue;
         }
         let outcome = match Settings::parse(&line, name) {
-            Ok(settings) => updater.apply(settings).map_err(|e| format!("{name}: {e}")),
+            Ok(settings) => update(settings).map_err(|e| format!("{name}: {e:#}")),
             Err(error) => Err(error.to_string()),
         };
         match outcome {
@@ -83,20 +88,23 @@ pub fn follow(
 
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc;
+    use config_translator::policy::network::NetworkPolicy;
+    use config_translator::settings::merge;
 
     use super::*;
 
     /// How many lines were applied, and what was said.
     fn followed(input: &str) -> (usize, Vec<String>) {
-        let (sender, applied) = mpsc::channel();
-        let updater = Updater::new(Settings::default(), move |new| {
-            sender.send(new).unwrap();
-            Ok(())
-        });
+        let mut applied = 0;
+        let update = |wanted| {
+            let (merged, fixed) = merge(&Settings::default(), wanted);
+            NetworkPolicy::new(&[merged])?;
+            applied += 1;
+            Ok(fixed)
+        };
         let mut told = Vec::new();
-        follow(input.as_bytes(), "fd", &updater, |text| told.push(text)).unwrap();
-        (applied.try_iter().count(), told)
+        follow(input.as_bytes(), "fd", update, |text| told.push(text)).unwrap();
+        (applied, told)
     }
 
     #[test]

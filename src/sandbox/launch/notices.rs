@@ -1,0 +1,43 @@
+//! What init is told, and what it tells the sidecar.
+
+use config_translator::policy::files::PathChange;
+use serde::{Deserialize, Serialize};
+use srt_sys::link::Failure;
+
+use super::network::Layout;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToInit {
+    /// The ids of its user namespace are mapped.
+    Mapped,
+    /// The sidecar is confined and the limits hold, so the workload may start.
+    Go,
+    /// It carries the seccomp listener of a process that has entered, with its command's number.
+    Listener(u32),
+    /// For the first process.
+    Signal(i32),
+    /// The first process is asked to end, and its status no longer counts.
+    TimeIsUp,
+    /// Everything ends now.
+    Close,
+    /// The owner's word on one of the guard's questions.
+    Answer { id: u64, is_allowed: bool },
+    /// A grant or a revocation, and how many layers it cannot widen. It carries a link for the
+    /// outcome, and then perhaps the root as the host has it.
+    Change(PathChange, usize),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToSidecar {
+    /// The namespaces work. It carries the listening sockets, and then the link for the watcher.
+    Listeners(Layout),
+    /// It carries the guard's channels for the proxy and for events, if there is a guard.
+    Guarded,
+    /// The first process was stopped by this signal.
+    Stopped(i32),
+    /// The command has failed, and its temporary space is full.
+    ShortOfSpace,
+    /// No process of the workload is left.
+    Ended(u8),
+    Failed(Failure),
+}
