@@ -144,7 +144,8 @@ fn limit(name: &'static str, resources: Resources) -> Check {
         waitpid(Some(child), WaitOptions::empty())?;
         admitted
     };
-    let Err(error) = Limits::new(&resources).and_then(|limits| limits.map_or(Ok(()), enter)) else {
+    let Err(error) = Limits::new(&resources, false).and_then(|limits| limits.map_or(Ok(()), enter))
+    else {
         return Check::pass(
             name,
             if is_unified() {

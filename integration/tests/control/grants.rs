@@ -1,6 +1,6 @@
 //! `allow` and `revoke`.
 
-use integration::{Outcome, Run, Scene, Talk, each_user, echo_server, eventually};
+use integration::{Outcome, Run, Scene, Talk, each_user, eventually};
 use serde_json::json;
 
 /// A shell in a plain run of `srt`, which is older than every grant.
@@ -158,7 +158,13 @@ fn a_planted_symlink_leads_no_grant_astray() {
 #[test]
 fn hosts_and_ports_are_granted_and_a_revocation_closes_connections() {
     each_user(|scene| {
-        let port = echo_server();
+        let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = server.local_addr().unwrap().port();
+        std::thread::spawn(move || {
+            for stream in server.incoming().flatten() {
+                std::thread::spawn(move || std::io::copy(&mut &stream, &mut &stream));
+            }
+        });
         let mut shell = Shell::start(scene, &[]);
         let (open, echo) = (
             format!("exec 7<> /dev/tcp/127.0.0.1/{port}"),

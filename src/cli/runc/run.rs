@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use srt_oci::{Node, Root};
-use srt_sandbox::launch::status::FAILURE;
 
 use super::flags::{Globals, Run};
 

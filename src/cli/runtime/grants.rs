@@ -1,7 +1,6 @@
 //! `allow` and `revoke`, and writing a grant into the settings file.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -96,7 +95,7 @@ pub fn save(sandbox: &Description, grant: &Grant) -> Result<()> {
     let save = || {
         let was_trusted = trust::trusted(file);
         let before = match was_trusted.clone().map_or_else(|| read_file(file), Ok) {
-            Err(error) if error.kind() == ErrorKind::NotFound => b"{}\n".to_vec(),
+            Err(_) if !file.exists() => b"{}\n".to_vec(),
             read => read?,
         };
         if verdict(&before, sandbox, grant)?.allowed {

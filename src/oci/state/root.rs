@@ -2,11 +2,10 @@
 
 use std::fs::{self, DirBuilder};
 use std::io::ErrorKind;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use srt_sys::procfs::is_rootless;
 
 use super::{ABSENT, Container, Folder, Record, record};
 

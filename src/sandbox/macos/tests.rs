@@ -67,11 +67,12 @@ fn play_srt() {
     println!("\nplaying");
     let code = match cli.verb {
         Some(verb) => verb.run(&system),
-        None => RunOptions::open(&cli.flags, &cli.command)
-            .and_then(|run_options| system.run(run_options, &cli.command))
-            .inspect_err(|error| eprintln!("{error:#}"))
-            .unwrap_or(125)
-            .into(),
+        None => RunOptions::with(&cli.flags, &cli.command, |options| {
+            system.run(options, &cli.command)
+        })
+        .inspect_err(|error| eprintln!("{error:#}"))
+        .unwrap_or(125)
+        .into(),
     };
     std::process::exit(
         (0..=255)
