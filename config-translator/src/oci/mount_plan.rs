@@ -196,8 +196,7 @@ fn covers(
                 above.push((pin, inherited));
             }
         }
-        planned.push((point.clone(), wanted));
-        planned.extend(mirror);
+        planned.push(mirror.unwrap_or_else(|| (point.clone(), wanted)));
         above.push((point, wanted));
     }
     let mut covers = MountPlan {

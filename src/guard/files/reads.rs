@@ -50,7 +50,7 @@ impl Request<'_> {
                 let files = &self.domain.policy.files;
                 if let Some(path) = self
                     .meant(at.fd, &text)
-                    .filter(|_| errno == Errno::ACCESS && files.hides())
+                    .filter(|_| matches!(errno, Errno::ACCESS | Errno::NOENT) && files.hides())
                     && let Some(reply) = self.ask_to_read(&path, flags)
                 {
                     return reply;
