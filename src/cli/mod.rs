@@ -1,5 +1,6 @@
 //! The command lines of the two binaries.
 
+mod proxy;
 #[cfg(target_os = "linux")]
 mod runc;
 pub mod runtime;

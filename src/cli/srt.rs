@@ -20,7 +20,8 @@ const FAILURE: u8 = 125;
     name = "srt",
     version,
     arg_required_else_help = true,
-    after_help = "Exit status: the command's own, 128 plus the signal that ended it, 127 if it was not \
+    after_help = "`srt proxy --help` tells how to run the proxy by itself.\n\n\
+                  Exit status: the command's own, 128 plus the signal that ended it, 127 if it was not \
                   found, 126 if it could not be run, 125 if the sandbox failed, 124 after \
                   resources.timeout."
 )]
@@ -52,6 +53,9 @@ pub fn command() -> clap::Command {
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     let line: Vec<OsString> = std::env::args_os().collect();
+    if line.get(1).is_some_and(|word| word == "proxy") {
+        return super::proxy::main(&line[1..]);
+    }
     let arguments = match Arguments::try_parse_from(&line) {
         Ok(arguments) => arguments,
         Err(error) => {

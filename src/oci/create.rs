@@ -87,6 +87,10 @@ impl Creation<'_> {
             .layers(&bundle.spec.annotations().clone().unwrap_or_default())?;
         let layers = layers.or(bundle.is_host().then(Layers::default));
         let mut join = Namespaces::named_in(bundle.namespaces())?;
+        if !bundle.is_host() {
+            layers.iter().try_for_each(Layers::keep_off_the_node)?;
+        }
+        
         let plan = layers
             .map(|layers| Plan::new(layers, &bundle, &mut join, self.node, root))
             .transpose()?;

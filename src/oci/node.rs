@@ -39,6 +39,15 @@ pub struct Layers {
 }
 
 impl Layers {
+    /// Refuses the keys by which a container would have its sidecar connect to a socket of the node.
+    pub fn keep_off_the_node(&self) -> Result<()> {
+        ensure!(
+            self.own.iter().all(|own| own.network.mitm_proxy.is_none()),
+            "network.mitmProxy names a socket of the node, so only a profile can set it"
+        );
+        Ok(())
+    }
+
     /// Outermost first. With neither, the empty settings apply: no network.
     pub fn stack(&self) -> Vec<Settings> {
         let stack: Vec<_> = self.profile.iter().chain(&self.own).cloned().collect();

@@ -28,6 +28,23 @@ pub struct Member {
     pub resolver: Option<Resolver>,
 }
 
+impl Member {
+    pub fn new(
+        gate: Rc<Gate>,
+        reporter: Reporter,
+        secrets: Secrets,
+        names: Option<crate::NameFiles>,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            gate,
+            reporter,
+            secrets,
+            certificates: Certificates::default(),
+            resolver: names.map(|files| Resolver::new(Some(files))),
+        })
+    }
+}
+
 pub struct Client {
     pub member: Rc<Member>,
     pub program: Option<String>,

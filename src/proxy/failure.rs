@@ -20,6 +20,8 @@ pub struct Failure {
     pub status: StatusCode,
     /// The value of `X-Proxy-Error`.
     code: &'static str,
+    /// The value of `X-Deny-Reason`, which `srt proxy` sends.
+    pub mark: Option<&'static str>,
     pub message: String,
     /// What `connect` fails with.
     pub errno: Errno,
@@ -30,6 +32,7 @@ impl Failure {
         Self {
             status,
             code,
+            mark: None,
             message: message.to_string(),
             errno: Errno::HOSTUNREACH,
         }
@@ -52,7 +55,28 @@ impl Failure {
             _ => format!("Blocked by {rule}"),
         };
         message.extend(reason.map(|reason| format!("\n{reason}")));
-        Self::new(status, code, message).with(Errno::ACCESS)
+        let mark = match (code, rule.key) {
+            ("blocked-by-allowlist", _) => "host_not_allowed",
+            ("host-mismatch", _) => "misdirected",
+            ("too-many-tunnels", _) => "too_many_tunnels",
+            (_, SPECIAL_ADDRESS | "network.deniedResolvedAddresses") => "address_not_allowed",
+            _ => "denied",
+        };
+        Self::new(status, code, message)
+            .with(Errno::ACCESS)
+            .marked(mark)
+    }
+
+    /// A refusal that no rule of the settings words.
+    pub fn denied(status: StatusCode, mark: &'static str, message: impl Display) -> Self {
+        Self::new(status, "blocked-by-sandbox-runtime", message).marked(mark)
+    }
+
+    pub fn marked(self, mark: &'static str) -> Self {
+        Self {
+            mark: Some(mark),
+            ..self
+        }
     }
 
     pub fn bad_request(message: impl Display) -> Self {
@@ -61,7 +85,7 @@ impl Failure {
 
     /// The request is at fault, in a way that has a status of its own.
     pub fn unfit(status: StatusCode, message: impl Display) -> Self {
-        Self::new(status, "bad-request", message)
+        Self::new(status, "bad-request", message).marked("bad_request")
     }
 
     pub fn busy(code: &'static str) -> Self {

@@ -20,6 +20,8 @@ pub struct Gate {
     pub placeholders: RefCell<PlaceholderAddresses>,
     pub relay: Relay,
     pub limits: Limits,
+    /// Under `srt proxy`, the program that decides on each request.
+    pub decider: Option<Rc<crate::decider::Decider>>,
     /// How many connections have their TLS opened.
     pub opened: Cell<u32>,
     ask: Option<Asker>,
@@ -33,6 +35,7 @@ impl Gate {
             placeholders: RefCell::default(),
             relay: Relay::default(),
             limits: Limits::new(),
+            decider: None,
             opened: Cell::new(0),
             ask: options.ask,
             rules,

@@ -6,6 +6,7 @@
 
 mod client;
 pub mod credentials;
+pub mod decider;
 pub mod dns;
 mod failure;
 mod gate;

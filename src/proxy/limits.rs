@@ -26,6 +26,9 @@ pub const DIAL: Duration = Duration::from_secs(30);
 /// For the last bytes of a workload that has ended.
 pub const GRACE: Duration = Duration::from_secs(2);
 
+/// The bytes of request bodies that are held back at one time, to be hashed or shown.
+pub const HELD_BYTES: u32 = 128 << 20;
+
 pub type Slot = OwnedSemaphorePermit;
 
 /// Held while bytes that the workload has written may still be on their way out.
@@ -34,6 +37,7 @@ pub type Unsent = watch::Receiver<()>;
 pub struct Limits {
     connections: Arc<Semaphore>,
     readers: Arc<Semaphore>,
+    held: Arc<Semaphore>,
     unsent: watch::Sender<()>,
 }
 
@@ -56,6 +60,7 @@ impl Limits {
         Self {
             connections: Arc::new(Semaphore::new(connections.try_into().unwrap_or(16))),
             readers: Arc::new(Semaphore::new(READERS)),
+            held: Arc::new(Semaphore::new(HELD_BYTES as usize)),
             unsent: watch::Sender::new(()),
         }
     }
@@ -68,6 +73,13 @@ impl Limits {
     /// Waits a while for its turn, since most readers turn into tunnels within a moment.
     pub async fn reader(&self) -> Result<Slot, Failure> {
         let turn = timeout(GREETING, Arc::clone(&self.readers).acquire_owned()).await;
+        let slot = turn.ok().and_then(Result::ok);
+        slot.ok_or_else(|| Failure::busy("too-many-requests"))
+    }
+
+    /// Waits a while for room to hold this many bytes of a body.
+    pub async fn room(&self, bytes: u32) -> Result<Slot, Failure> {
+        let turn = timeout(GREETING, Arc::clone(&self.held).acquire_many_owned(bytes)).await;
         let slot = turn.ok().and_then(Result::ok);
         slot.ok_or_else(|| Failure::busy("too-many-requests"))
     }

@@ -7,7 +7,8 @@ use tokio::sync::watch;
 #[derive(Clone)]
 pub struct Rules {
     current: watch::Sender<NetworkPolicy>,
-    /// The CA was made for these.
+    
+    /// The CA and the hidden paths were made for these.
     first: NetworkPolicy,
 }
 
@@ -32,6 +33,15 @@ impl Rules {
         };
         if policy.terminates_tls() && !self.first.terminates_tls() {
             return Err(needs_restart("network", "tlsTerminate".into()));
+        }
+        if policy
+            .mitm_socket()
+            .is_some_and(|socket| Some(socket) != self.first.mitm_socket())
+        {
+            return Err(needs_restart("network.mitmProxy", "socketPath".into()));
+        }
+        self.first.published().contains(port)) {
+            return Err(needs_restart("network.publish", port.outside.to_string()));
         }
         self.current.send_replace(policy);
         Ok(())

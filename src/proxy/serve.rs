@@ -20,7 +20,6 @@ use super::client::{Client, Member};
 use super::gate::Gate;
 use super::limits::IDLE;
 use super::listeners::Listeners;
-use super::upstream::Resolver;
 use super::{Options, dns, http, publish, relay, socks};
 use crate::credentials::Secrets;
 use crate::listeners::Published;
@@ -70,13 +69,12 @@ pub fn run(
 
 fn open(gate: &Rc<Gate>, entrance: Entrance) -> io::Result<()> {
     let listeners = entrance.listeners;
-    let member = Rc::new(Member {
-        gate: Rc::clone(gate),
-        reporter: entrance.reporter,
-        secrets: entrance.secrets,
-        certificates: Default::default(),
-        resolver: listeners.names.map(|files| Resolver::new(Some(files))),
-    });
+    let member = Member::new(
+        Rc::clone(gate),
+        entrance.reporter,
+        entrance.secrets,
+        listeners.names,
+    );
     for listener in listeners.proxy {
         (gate.relay.own_listeners.borrow_mut()).push(listener.local_addr()?);
         let member = Rc::clone(&member);

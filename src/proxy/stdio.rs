@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use config_translator::policy::network::{HostName, PROXY_ADDRESS, Parent};
 
 use super::limits::HEAD_BYTES;
-use super::upstream::connect_request;
+use super::upstream::{connect_request, login_header};
 
 /// Runs inside the sandbox, and returns when the host closes the connection.
 pub fn connect_stdio(host: &str, port: u16) -> Result<()> {
@@ -18,7 +18,7 @@ pub fn connect_stdio(host: &str, port: u16) -> Result<()> {
     let mut socket = TcpStream::connect(&place)
         .with_context(|| format!("no proxy answers at {place}; run this inside the sandbox"))?;
     socket.set_nodelay(true)?;
-    socket.write_all(connect_request(&proxy, &host, port).as_bytes())?;
+    socket.write_all(connect_request(login_header(&proxy), &host, port).as_bytes())?;
     let mut incoming = BufReader::new(socket.try_clone()?);
     read_answer(&mut incoming).with_context(|| format!("cannot connect to {host}:{port}"))?;
     std::thread::spawn(move || {

@@ -1,4 +1,4 @@
-//! One end of a connection: TCP or TLS, with the bytes that were read from it too early.
+//! One end of a connection: TCP, a Unix socket or TLS, with the bytes that were read from it too early.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,7 +10,7 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsStream;
 
 use super::limits::{GRACE, Slot};
@@ -37,6 +37,7 @@ pub struct Stream {
 
 enum Transport {
     Tcp(TcpStream),
+    Unix(UnixStream),
     Tls(Box<TlsStream<Stream>>),
 }
 
@@ -59,11 +60,22 @@ impl Stream {
         Self::over(Transport::Tls(Box::new(stream.into())))
     }
 
-    /// The socket, if no TLS lies on it.
+    /// The server name that the client of an opened connection asked for.
+    pub fn server_name(&self) -> Option<&str> {
+        match &self.transport {
+            Transport::Tls(stream) => match &**stream {
+                TlsStream::Server(stream) => stream.get_ref().1.server_name(),
+                TlsStream::Client(_) => None,
+            },
+            _ => None,
+        }
+    }
+
+    /// The socket, if it is TCP and no TLS lies on it.
     pub fn tcp(&self) -> Option<&TcpStream> {
         match &self.transport {
             Transport::Tcp(socket) => Some(socket),
-            Transport::Tls(_) => None,
+            _ => None,
         }
     }
 
@@ -88,6 +100,7 @@ impl Stream {
     pub fn socket(&self) -> BorrowedFd<'_> {
         match &self.transport {
             Transport::Tcp(socket) => socket.as_fd(),
+            Transport::Unix(socket) => socket.as_fd(),
             Transport::Tls(stream) => stream.get_ref().0.socket(),
         }
     }
@@ -120,6 +133,7 @@ impl Stream {
     fn duplex(&mut self) -> Pin<&mut dyn Duplex> {
         match &mut self.transport {
             Transport::Tcp(socket) => Pin::new(socket),
+            Transport::Unix(socket) => Pin::new(socket),
             Transport::Tls(stream) => Pin::new(&mut **stream),
         }
     }
@@ -140,6 +154,12 @@ pub fn abort(socket: impl AsFd) {
 impl From<TcpStream> for Stream {
     fn from(socket: TcpStream) -> Self {
         Self::over(Transport::Tcp(socket))
+    }
+}
+
+impl From<UnixStream> for Stream {
+    fn from(socket: UnixStream) -> Self {
+        Self::over(Transport::Unix(socket))
     }
 }
 

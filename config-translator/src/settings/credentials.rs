@@ -35,6 +35,59 @@ pub struct Credentials {
     /// Put real values into plain HTTP requests too, where anyone on the path can read them.
     #[serde(skip_serializing_if = "is_default")]
     pub allow_plaintext_inject: bool,
+    /// Masked variables that make up one AWS key, where they do not have the usual names.
+    #[serde(skip_serializing_if = "is_default")]
+    pub aws_pairs: Vec<AwsPair>,
+    /// What becomes of AWS requests that the proxy cannot sign again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sigv4: Sigv4,
+}
+
+/// The masked variables that hold one AWS key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct AwsPair {
+    /// The variable with the access key id. Its `injectHosts` get signed requests.
+    pub access_key_id_var: String,
+    /// The variable with the secret access key.
+    pub secret_access_key_var: String,
+    /// The variable with the session token.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub session_token_var: Option<String>,
+}
+
+/// What becomes of each kind of AWS request that the proxy cannot sign again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Sigv4 {
+    /// An upload in which each chunk is signed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub streaming: Unsignable,
+    /// A URL with the signature in its query.
+    #[serde(skip_serializing_if = "is_default")]
+    pub presigned: Unsignable,
+    /// A request that is signed with SigV4a.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sigv4a: Unsignable,
+}
+
+/// What becomes of an AWS request that the proxy cannot sign again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Unsignable {
+    /// It is answered with 403.
+    #[default]
+    Deny,
+    /// It is sent with the placeholder's signature, which AWS rejects.
+    Passthrough,
+}
+
+/// How a secret is encoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Encoding {
+    /// As a JSON Web Token.
+    Jwt,
 }
 
 /// An environment variable that holds a secret.
@@ -48,13 +101,27 @@ pub struct CredentialVariable {
     /// A regular expression whose first group is the secret. The rest of the value is kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub extract: Option<String>,
-    /// What to do when `extract` matches nothing. The default is "deny".
+    /// With "jwt", the secrets are JSON Web Tokens, and their placeholders are shaped like one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub decode: Option<Encoding>,
+    /// With `decode`: the claims to mask. The token's other claims stay readable.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1))]
+    pub mask_claims: Option<Vec<String>>,
+    /// What to do when `extract` or `decode` finds nothing. The default is "deny".
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_extract_no_match: OnNoMatch,
     /// The hosts that get the real value: none, if the list is empty. It may be left out where
     /// only one host is allowed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inject_hosts: Option<Vec<String>>,
+}
+
+impl CredentialVariable {
+    /// Whether one placeholder stands for all of the value.
+    pub fn is_masked_whole(&self) -> bool {
+        self.mode == CredentialMode::Mask && self.extract.is_none() && self.decode.is_none()
+    }
 }
 
 /// A file that holds a secret.
@@ -68,7 +135,14 @@ pub struct CredentialFile {
     /// A regular expression whose first group is the secret. The rest of the file is kept.
     #[serde(default, skip_serializing_if = "is_default")]
     pub extract: Option<String>,
-    /// What to do when `extract` matches nothing. The default is "deny".
+    /// With "jwt", the secrets are JSON Web Tokens, and their placeholders are shaped like one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub decode: Option<Encoding>,
+    /// With `decode`: the claims to mask. The token's other claims stay readable.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(min = 1))]
+    pub mask_claims: Option<Vec<String>>,
+    /// What to do when `extract` or `decode` finds nothing. The default is "deny".
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_extract_no_match: OnNoMatch,
     /// Also mask copies of an extracted secret elsewhere in the file.

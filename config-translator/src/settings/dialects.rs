@@ -31,27 +31,16 @@ pub(super) const ALIASES: [(&str, &str, &[&str]); 3] = [
 type Unbuilt = (&'static str, fn(&Value<'_>) -> bool, &'static str);
 
 const USE_RULES: &str = "use network.allowRead, allowWrite, denyRead and denyWrite";
-const NO_SIGNING: &str = "AWS requests are not signed again, so use the mode \"deny\" for AWS keys";
 
 const UNBUILT_IN_NETWORK: &[Unbuilt] = &[
     ("askRead", is_empty_list, "use network.denyRead"),
     ("askWrite", is_empty_list, "use network.denyWrite"),
     ("ruleCallbacks", never, USE_RULES),
     ("filterRequest", never, USE_RULES),
-    ("allowPlaintextHeaderSet", is_false, "use credentials"),
-    ("mitmProxy", never, "use network.parentProxy"),
 ];
 const UNBUILT_IN_RULE: &[Unbuilt] = &[
     ("when", never, "a rule cannot have a condition"),
     ("yesLasts", never, "nobody is asked about a request"),
-];
-const UNBUILT_IN_CREDENTIALS: &[Unbuilt] = &[
-    ("awsPairs", is_empty_list, NO_SIGNING),
-    ("sigv4", denies_all, NO_SIGNING),
-];
-const UNBUILT_IN_CREDENTIAL: &[Unbuilt] = &[
-    ("decode", never, "mask the whole token, or use extract"),
-    ("maskClaims", never, "mask the whole token, or use extract"),
 ];
 
 /// What the tree said that has no key of ours.
@@ -93,12 +82,6 @@ pub(super) fn fold(root: &mut Object<'_>) -> Result<Switches, Fault> {
                 refuse(rule, UNBUILT_IN_RULE)?;
                 objects_in(rule, "unless").try_for_each(|rule| refuse(rule, UNBUILT_IN_RULE))?;
             }
-        }
-    }
-    if let Some(credentials) = section(root, "credentials") {
-        refuse(credentials, UNBUILT_IN_CREDENTIALS)?;
-        for list in ["envVars", "files"] {
-            objects_in(credentials, list).try_for_each(|one| refuse(one, UNBUILT_IN_CREDENTIAL))?;
         }
     }
     Ok(Switches {
@@ -168,18 +151,8 @@ fn never(_: &Value<'_>) -> bool {
     false
 }
 
-fn is_false(value: &Value<'_>) -> bool {
-    value.as_boolean_lit().is_some_and(|flag| !flag.value)
-}
-
 fn is_empty_list(value: &Value<'_>) -> bool {
     matches!(value, Value::Array(list) if list.elements.is_empty())
-}
-
-fn denies_all(value: &Value<'_>) -> bool {
-    let denies =
-        |one: &ObjectProp<'_>| matches!(&one.value, Value::StringLit(word) if word.value == "deny");
-    matches!(value, Value::Object(object) if object.properties.iter().all(denies))
 }
 
 fn child<'t, 'a>(object: &'t mut Object<'a>, key: &str) -> Option<&'t mut Value<'a>> {

@@ -25,11 +25,12 @@ use std::collections::BTreeMap;
 pub use amend::{Addition, amend};
 pub use caches::{CacheKind, ToolCache};
 pub use credentials::{
-    CredentialFile, CredentialMode, CredentialVariable, Credentials, Environment, OnNoMatch,
+    AwsPair, CredentialFile, CredentialMode, CredentialVariable, Credentials, Encoding,
+    Environment, OnNoMatch, Sigv4, Unsignable,
 };
 pub(crate) use fault::shortened;
 pub use filesystem::{Filesystem, Git, PathEntry};
-pub use network::{AmbiguousTarget, Network, ParentProxy, Publish, TlsTerminate};
+pub use network::{AmbiguousTarget, MitmProxy, Network, ParentProxy, Publish, TlsTerminate};
 pub use presets::Preset;
 pub use read::{DEFAULT_FILE, Error, MAX_BYTES, read_file};
 pub use requests::Restriction;

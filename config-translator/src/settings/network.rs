@@ -69,6 +69,13 @@ pub struct Network {
     /// Open HTTPS in the proxy, so that request rules and credentials apply to it.
     #[serde(skip_serializing_if = "is_default")]
     pub tls_terminate: Option<TlsTerminate>,
+    /// Let a program that decides on requests set headers on plain HTTP too, where anyone on the
+    /// path can read them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allow_plaintext_header_set: bool,
+    /// An HTTP proxy on a Unix socket, through which some hosts are reached.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mitm_proxy: Option<MitmProxy>,
     /// The proxy through which ours reaches the network. Without it, HTTP_PROXY, HTTPS_PROXY and
     /// NO_PROXY of the caller apply.
     #[serde(skip_serializing_if = "is_default")]
@@ -153,6 +160,16 @@ pub struct ParentProxy {
     /// Hosts to dial directly, separated by commas as in NO_PROXY.
     #[serde(skip_serializing_if = "is_default")]
     pub no_proxy: Option<String>,
+}
+
+/// An HTTP proxy on a Unix socket.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub struct MitmProxy {
+    /// The socket's absolute path.
+    pub socket_path: String,
+    /// The hosts that go through it, once they are allowed.
+    pub domains: Vec<String>,
 }
 
 /// A port inside the sandbox, and the one outside that leads to it.

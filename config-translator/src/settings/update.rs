@@ -8,7 +8,7 @@ use super::{Network, Settings};
 /// section that `wanted` leaves out is taken as unchanged.
 pub fn merge(running: &Settings, wanted: Settings) -> (Settings, Vec<String>) {
     let old = running.network.clone();
-    let merged = Settings {
+    let mut merged = Settings {
         // These were built into the sandbox's sockets, trust bundle, variables or profile.
         network: Network {
             tls_terminate: old.tls_terminate,
@@ -23,6 +23,9 @@ pub fn merge(running: &Settings, wanted: Settings) -> (Settings, Vec<String>) {
         },
         ..running.clone()
     };
+    if wanted.credentials != Default::default() {
+        merged.credentials.sigv4 = wanted.credentials.sigv4;
+    }
     let [got, wanted] = [&merged, &wanted].map(|one| serde_json::to_value(one).unwrap_or_default());
     let sections = keys(&wanted).filter(|&key| key != "network" && got[key] != wanted[key]);
     let mut fixed: Vec<_> = sections.cloned().collect();

@@ -6,7 +6,8 @@ use std::ops::RangeInclusive;
 
 use super::spelling::names;
 use super::{
-    CredentialMode, Credentials, Environment, Fallback, Filesystem, Network, Resources, Settings,
+    CredentialMode, Credentials, Encoding, Environment, Fallback, Filesystem, Network, Resources,
+    Settings,
 };
 
 /// `PATH_MAX`.
@@ -156,6 +157,20 @@ fn network(network: &Network) -> Checked {
         |name| !name.is_empty() && !name.strip_suffix('*').unwrap_or(name).contains('*'),
         r#"expected a service's name, with "*" at most at its end"#,
     )?;
+    if let Some(mitm) = &network.mitm_proxy {
+        let key = "network.mitmProxy.socketPath";
+        require(
+            mitm.socket_path.starts_with('/'),
+            key,
+            "expected an absolute path",
+        )?;
+        let address = std::os::unix::net::SocketAddr::from_pathname(&mitm.socket_path);
+        require(
+            address.is_ok(),
+            key,
+            "a socket's path has at most about 100 bytes",
+        )?;
+    }
     let Some(tls) = &network.tls_terminate else {
         return Ok(());
     };
@@ -236,6 +251,7 @@ fn credentials(credentials: &Credentials, network: &Network) -> Checked {
             }),
         )?;
         usable(&place, variable.mode, variable.inject_hosts.as_deref())?;
+        claims(&place, variable.decode, variable.mask_claims.as_deref())?;
     }
     for (index, file) in credentials.files.iter().enumerate() {
         let place = format!("credentials.files.{index}");
@@ -251,6 +267,41 @@ fn credentials(credentials: &Credentials, network: &Network) -> Checked {
             r#"only a file can be masked; name one, or use the mode "deny""#,
         )?;
         usable(&place, file.mode, file.inject_hosts.as_deref())?;
+        claims(&place, file.decode, file.mask_claims.as_deref())?;
+    }
+    aws_pairs(credentials)
+}
+
+fn claims(place: &str, decode: Option<Encoding>, claims: Option<&[String]>) -> Checked {
+    let Some(claims) = claims else { return Ok(()) };
+    let key = format!("{place}.maskClaims");
+    require(decode.is_some(), &key, r#"needs "decode": "jwt" beside it"#)?;
+    require(
+        !claims.is_empty(),
+        &key,
+        "name a claim, or leave the key out to mask the whole token",
+    )?;
+    filled(claims, &key)
+}
+
+fn aws_pairs(credentials: &Credentials) -> Checked {
+    let masked = credentials
+        .env_vars
+        .iter()
+        .filter(|entry| entry.is_masked_whole());
+    let mut unpaired: std::collections::BTreeSet<_> = masked.map(|entry| &entry.name).collect();
+    for (index, pair) in credentials.aws_pairs.iter().enumerate() {
+        for (key, name) in [
+            ("accessKeyIdVar", Some(&pair.access_key_id_var)),
+            ("secretAccessKeyVar", Some(&pair.secret_access_key_var)),
+            ("sessionTokenVar", pair.session_token_var.as_ref()),
+        ] {
+            require(
+                name.is_none_or(|name| unpaired.remove(name)),
+                format_args!("credentials.awsPairs.{index}.{key}"),
+                "expected a variable that envVars masks without extract or decode, and that is named only once in awsPairs",
+            )?;
+        }
     }
     Ok(())
 }

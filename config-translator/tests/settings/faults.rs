@@ -175,26 +175,9 @@ fn a_key_that_is_not_built_is_refused_by_name() {
             r#"{"network": {"askWrite": ["a.test"]}}"#,
             "network.askWrite",
         ),
-        (r#"{"network": {"mitmProxy": {}}}"#, "network.mitmProxy"),
         (
             r#"{"network": {"denyRead": [{"path": "a", "unless": [{"when": 1}]}]}}"#,
             "unless[0].when",
-        ),
-        (
-            r#"{"credentials": {"awsPairs": [{}]}}"#,
-            "credentials.awsPairs",
-        ),
-        (
-            r#"{"credentials": {"sigv4": {"presigned": "passthrough"}}}"#,
-            "credentials.sigv4",
-        ),
-        (
-            r#"{"credentials": {"files": [{"decode": "jwt"}]}}"#,
-            "files[0].decode",
-        ),
-        (
-            r#"{"credentials": {"envVars": [{"maskClaims": ["a"]}]}}"#,
-            "envVars[0].maskClaims",
         ),
     ] {
         each_says(&[(
@@ -235,4 +218,29 @@ fn input_past_the_limits_is_refused() {
         );
         assert!(refusal(text).contains("nested more than 32 deep"));
     }
+}
+
+#[test]
+fn keys_that_need_one_another_say_so() {
+    let masking = |rest: &str| {
+        format!(
+            r#"{{"credentials": {{"envVars": [{{"name": "A", "mode": "mask", "injectHosts": []{rest}}}}}"#
+        )
+    };
+    let pair = r#""awsPairs": [{"accessKeyIdVar": "A", "secretAccessKeyVar": "B"}]"#;
+    each_says(&[
+        (&masking(r#", "maskClaims": ["a"]}]"#), "maskClaims: needs"),
+        (
+            &masking(r#", "decode": "jwt", "maskClaims": []}]"#),
+            "name a claim",
+        ),
+        (
+            &masking(&format!("}}], {pair}")),
+            "secretAccessKeyVar: expected a variable that envVars masks",
+        ),
+        (
+            r#"{"network": {"mitmProxy": {"socketPath": "a", "domains": []}}}"#,
+            "socketPath: expected an absolute path",
+        ),
+    ]);
 }

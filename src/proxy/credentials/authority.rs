@@ -38,7 +38,7 @@ impl Authority {
     }
 
     /// Takes the user's CA, if it can sign.
-    pub(super) fn given(certificate: String, key: String, roots: String) -> Result<Self> {
+    pub(crate) fn given(certificate: String, key: String, roots: String) -> Result<Self> {
         let authority = Self {
             certificate,
             key,

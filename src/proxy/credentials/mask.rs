@@ -6,13 +6,16 @@ use anyhow::{Context, Result, bail};
 use config_translator::settings::{CredentialFile, CredentialVariable, OnNoMatch, Settings};
 use regex_lite::Regex;
 
-use super::secrets::{Reach, Secrets, replace};
+use super::jwt::{self, Jwt};
+use super::secrets::{Reach, Secrets, new_placeholder, replace};
 
 /// One entry of `credentials` whose mode is `mask`.
 pub(super) struct Request<'a> {
     /// Names the entry in messages.
     pub place: String,
     extract: Option<&'a str>,
+    is_jwt: bool,
+    claims: Option<&'a [String]>,
     on_no_match: OnNoMatch,
     duplicates: bool,
     reach: Reach,
@@ -29,6 +32,8 @@ impl<'a> Request<'a> {
         Self {
             place: format!("credentials.envVars: {}", entry.name),
             extract: entry.extract.as_deref(),
+            is_jwt: entry.decode.is_some(),
+            claims: entry.mask_claims.as_deref(),
             on_no_match: entry.on_extract_no_match,
             duplicates: false,
             reach: Reach::new(layer, entry.inject_hosts.as_deref()),
@@ -39,6 +44,8 @@ impl<'a> Request<'a> {
         Self {
             place: format!("credentials.files: {}", entry.path),
             extract: entry.extract.as_deref(),
+            is_jwt: entry.decode.is_some(),
+            claims: entry.mask_claims.as_deref(),
             on_no_match: entry.on_extract_no_match,
             duplicates: entry.mask_duplicates,
             reach: Reach::new(layer, entry.inject_hosts.as_deref()),
@@ -47,12 +54,12 @@ impl<'a> Request<'a> {
 
     pub fn apply(&self, value: &[u8], secrets: &mut Secrets) -> Result<Masked> {
         let spans = self.spans(value)?;
-        if spans.is_empty() && self.extract.is_some() {
+        if spans.is_empty() && (self.extract.is_some() || self.is_jwt) {
             return match self.on_no_match {
                 OnNoMatch::Warn => Ok(Masked::Unmatched),
                 OnNoMatch::Allow => Ok(Masked::Text(value.to_vec())),
                 OnNoMatch::Deny => Ok(Masked::Withheld),
-                OnNoMatch::Error => bail!("extract matches nothing; correct it, or the value"),
+                OnNoMatch::Error => bail!("{}; correct it, or the value", self.miss()),
             };
         }
         let mut pairs: Vec<(&[u8], Vec<u8>)> = Vec::new();
@@ -62,7 +69,7 @@ impl<'a> Request<'a> {
             done = span.end;
             let real = &value[span];
             if !pairs.iter().any(|(known, _)| *known == real) {
-                pairs.push((real, secrets.keep(real, &self.reach, &self.place)?));
+                pairs.push((real, self.placeholder(real, secrets)?));
             }
             let placeholder = pairs.iter().find(|(known, _)| *known == real);
             masked.extend(
@@ -83,11 +90,73 @@ impl<'a> Request<'a> {
         Ok(Masked::Text(masked))
     }
 
+    /// Why nothing was found to mask.
+    pub fn miss(&self) -> &'static str {
+        match (self.is_jwt, self.claims) {
+            (false, _) => "extract matches nothing",
+            (true, None) => "decode finds no JWT",
+            (true, Some(_)) => "decode finds no JWT with a claim of maskClaims",
+        }
+    }
+
+    fn placeholder(&self, real: &[u8], secrets: &mut Secrets) -> Result<Vec<u8>> {
+        let (Some(names), Some(mut token)) = (self.claims, Jwt::parse(real)) else {
+            let placeholder = if self.is_jwt {
+                jwt::blank()?
+            } else {
+                new_placeholder()?
+            };
+            return secrets.keep(real, placeholder, &self.reach, &self.place, false);
+        };
+        for name in names {
+            if let Some(serde_json::Value::String(claim)) = token.claims.get_mut(name)
+                && !claim.is_empty()
+            {
+                let source = format!("{}: {name}", self.place);
+                *claim = String::from_utf8(secrets.keep(
+                    claim.as_bytes(),
+                    new_placeholder()?,
+                    &self.reach,
+                    &source,
+                    true,
+                )?)?;
+            }
+        }
+        secrets.keep(
+            real,
+            token.with_false_signature()?,
+            &self.reach,
+            &self.place,
+            true,
+        )
+    }
+
     fn spans(&self, value: &[u8]) -> Result<Vec<Range<usize>>> {
-        let spans = match self.extract {
+        let mut spans = self.candidates(value)?;
+        if self.is_jwt {
+            let mut has_claim = self.claims.is_none();
+            spans.retain(|span| {
+                let Some(token) = Jwt::parse(&value[span.clone()]) else {
+                    return false;
+                };
+                let mut claims = self
+                    .claims
+                    .into_iter()
+                    .flatten()
+                    .filter_map(|name| token.claims.get(name));
+                has_claim |= claims.any(serde_json::Value::is_string);
+                true
+            });
+            spans.retain(|_| has_claim);
+        }
+        Ok(spans)
+    }
+
+    fn candidates(&self, value: &[u8]) -> Result<Vec<Range<usize>>> {
+        let spans = match self.extract.or(self.is_jwt.then_some(jwt::PATTERN)) {
             Some(extract) => {
                 let text = str::from_utf8(value).ok();
-                let text = text.context("extract needs a value in UTF-8")?;
+                let text = text.context("extract and decode need a value in UTF-8")?;
                 let regex = Regex::new(extract)?;
                 let groups = regex.captures_iter(text).filter_map(|found| found.get(1));
                 groups.map(|group| group.range()).collect()

@@ -2,8 +2,10 @@
 //! keeps in order to use them on its behalf.
 
 mod authority;
+pub mod aws;
 mod files;
 mod java;
+mod jwt;
 mod mask;
 #[cfg(target_os = "linux")]
 mod reader;
@@ -21,6 +23,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+pub(crate) use authority::Authority;
 pub use authority::Signer;
 use config_translator::policy::environment::{EnvironmentPolicy, Surroundings};
 use config_translator::settings::{CredentialMode, Settings};
@@ -30,6 +33,7 @@ use mask::{Masked, Request};
 #[cfg(target_os = "linux")]
 pub use reader::FileReader;
 pub use secrets::{Echoes, Secrets};
+pub(crate) use trust::certificates_in;
 pub use trust::{host_roots, host_trust_paths};
 
 const MAX_FILE: u64 = 4 << 20;
@@ -85,6 +89,7 @@ pub fn prepare(sources: &Sources<'_>) -> Result<Prepared> {
     let mut prepared = Prepared::default();
     prepared.secrets.password = sources.surroundings.secret.map(str::to_owned);
     prepared.mask_variables(sources, &policy, &mut variables)?;
+    prepared.secrets.pair_aws_keys(sources, &variables);
     prepared.mask_files(sources)?;
     for value in variables.values_mut() {
         if let Some(masked) = prepared.secrets.mask_copies(value.as_bytes()) {
@@ -177,13 +182,15 @@ impl Prepared {
             Masked::Withheld => {
                 *value = None;
                 self.warnings.push(format!(
-                    "{}: extract matches nothing, so the value is withheld",
-                    request.place
+                    "{}: {}, so the value is withheld",
+                    request.place,
+                    request.miss()
                 ));
             }
             Masked::Unmatched => self.warnings.push(format!(
-                "{}: extract matches nothing, so the command can read the value as it is",
-                request.place
+                "{}: {}, so the command can read the value as it is",
+                request.place,
+                request.miss()
             )),
         }
         Ok(())

@@ -16,9 +16,11 @@ use serde::{Deserialize, Serialize};
 use srt_sys::random::random_hex;
 
 use super::authority::Authority;
+use super::aws::AwsKey;
 
 const PREFIX: &str = "srt_stand_in_";
 const MAX_SECRETS: usize = 1024;
+const MAX_FORMER: usize = 16;
 /// A shorter value turns up by chance in text that has nothing to do with it.
 const DISTINCTIVE: usize = 16;
 /// A head full of placeholders for a long secret would otherwise swell to many megabytes.
@@ -35,6 +37,8 @@ pub struct Secrets {
     /// What a client has to show, where the proxy's port is open to other programs.
     pub password: Option<String>,
     pub authority: Option<Authority>,
+    #[serde(default)]
+    pub(super) aws: Vec<AwsKey>,
     kept: RefCell<Vec<Secret>>,
 }
 
@@ -46,6 +50,16 @@ struct Secret {
     real: Vec<u8>,
     /// One for each entry that masks it. A request has to be within all of them.
     reaches: Vec<Reach>,
+    /// It only signs requests, and is never sent.
+    #[serde(default)]
+    signs: bool,
+    /// It is a token whose placeholder shows some claims, or a claim in one. Such a placeholder
+    /// cannot outlast the value, as it would show the old expiry.
+    #[serde(default)]
+    shows_claims: bool,
+    /// The placeholders that it had before a refresh, newest first. They still work.
+    #[serde(default)]
+    former: Vec<String>,
 }
 
 /// Where one entry lets a secret go.
@@ -79,13 +93,24 @@ impl Secret {
     }
 }
 
+pub(super) fn new_placeholder() -> Result<String> {
+    Ok(format!("{PREFIX}{}", random_hex()?))
+}
+
 /// What went into one request, each with the text that the workload had sent in its place.
 #[derive(Default)]
 pub struct Echoes(Vec<(Vec<u8>, Vec<u8>)>);
 
 impl Secrets {
     /// Keeps `real` and gives its placeholder. Text that is masked already only has its reach cut.
-    pub(super) fn keep(&mut self, real: &[u8], reach: &Reach, source: &str) -> Result<Vec<u8>> {
+    pub(super) fn keep(
+        &mut self,
+        real: &[u8],
+        placeholder: String,
+        reach: &Reach,
+        source: &str,
+        shows_claims: bool,
+    ) -> Result<Vec<u8>> {
         let kept = self.kept.get_mut();
         let inside = |secret: &&mut Secret| holds(real, secret.placeholder.as_bytes());
         let mut whole = false;
@@ -100,14 +125,48 @@ impl Secrets {
             kept.len() < MAX_SECRETS,
             "at most {MAX_SECRETS} secrets can be masked"
         );
-        let placeholder = format!("{PREFIX}{}", random_hex()?);
+
         kept.push(Secret {
             source: source.to_owned(),
             placeholder: placeholder.clone(),
             real: real.to_vec(),
             reaches: vec![reach.clone()],
+            signs: false,
+            shows_claims,
+            former: Vec::new(),
         });
         Ok(placeholder.into_bytes())
+    }
+
+    /// Keeps the secret behind `placeholder` for signing, and says whether there is one.
+    pub(super) fn reserve(&mut self, placeholder: &str) -> bool {
+        let mut kept = self.kept.get_mut().iter_mut();
+        let found = kept.find(|secret| secret.placeholder == placeholder);
+        found.map(|secret| secret.signs = true).is_some()
+    }
+
+    /// The real value of `text`, which need not be a placeholder.
+    pub(super) fn reveal(&self, text: &str) -> Vec<u8> {
+        let kept = self.kept.borrow();
+        let found = kept.iter().find(|secret| secret.placeholder == text);
+        found
+            .map_or(text.as_bytes(), |secret| &secret.real)
+            .to_vec()
+    }
+
+    /// Whether the secret behind `placeholder`, if there is one, may go to all of `hosts`.
+    pub(super) fn goes_to(
+        &self,
+        placeholder: &str,
+        hosts: &[&HostName],
+        port: u16,
+        secure: bool,
+    ) -> Option<bool> {
+        let kept = self.kept.borrow();
+        let secret = kept
+            .iter()
+            .find(|secret| secret.placeholder == placeholder)?;
+        Some(hosts.iter().all(|host| secret.goes_to(host, port, secure)))
     }
 
     /// `text` with placeholders for the secrets that it repeats, if it repeats any.
@@ -143,9 +202,15 @@ impl Secrets {
         let kept = self.kept.borrow();
         let due = kept
             .iter()
+            .filter(|secret| !secret.signs)
             .filter(|secret| hosts.iter().all(|host| secret.goes_to(host, port, secure)));
         let pairs: Vec<_> = due
-            .map(|s| (s.placeholder.as_bytes(), &s.real[..]))
+            .flat_map(|s| {
+                s.former
+                    .iter()
+                    .chain([&s.placeholder])
+                    .map(|own| (own.as_bytes(), &s.real[..]))
+            })
             .collect();
         let mut echoes = Echoes::default();
         if pairs.is_empty() {
@@ -205,6 +270,12 @@ impl Secrets {
         let is_refreshed = |old: &mut Secret| fresh.iter().any(|new| new.source == old.source);
         let mut earlier: Vec<_> = kept.extract_if(.., is_refreshed).collect();
         let (mut renamed, mut has_changed) = (Vec::new(), false);
+        let is_new = |new: &Secret| {
+            !earlier
+                .iter()
+                .any(|old| old.source == new.source && old.real == new.real)
+        };
+        let claims_changed = fresh.iter().any(|new| new.shows_claims && is_new(new));
         let mut waiting: Vec<_> = fresh.iter_mut().collect();
         for must_be_equal in [true, false] {
             has_changed |= !must_be_equal && waiting.len() + earlier.len() > 0;
@@ -215,7 +286,17 @@ impl Secrets {
                 let Some(at) = earlier.iter().position(fits) else {
                     return true;
                 };
-                let old = earlier.remove(at).placeholder;
+                let Secret {
+                    placeholder: old,
+                    former,
+                    ..
+                } = earlier.remove(at);
+                new.former = former;
+                if new.shows_claims && claims_changed {
+                    new.former.insert(0, old);
+                    new.former.truncate(MAX_FORMER);
+                    return false;
+                }
                 renamed.push((std::mem::replace(&mut new.placeholder, old.clone()), old));
                 false
             });

@@ -131,7 +131,7 @@ fn authority(sources: &Sources<'_>, sections: &[&TlsTerminate]) -> Result<Author
 }
 
 /// The certificates of a PEM file, without the key that may lie between them.
-fn certificates_in(content: &[u8]) -> String {
+pub fn certificates_in(content: &[u8]) -> String {
     let certificates = CertificateDer::pem_slice_iter(content).map_while(Result::ok);
     certificates.map(|der| pem(&der)).collect()
 }

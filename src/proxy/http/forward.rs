@@ -12,6 +12,7 @@ use hyper::header::{HOST, HeaderValue, PROXY_AUTHORIZATION, TRAILER, UPGRADE};
 use hyper::http::{request, response};
 use hyper::{Request, Response, StatusCode, Version};
 
+use super::body::RequestBody;
 use super::link::{Link, Place};
 use super::target::Target;
 use super::{Body, Sequel, Session, Unanswered, headers};
@@ -34,11 +35,20 @@ impl Session {
         request: Request<Incoming>,
     ) -> Result<Response<Body>, Unanswered> {
         let (mut head, body) = request.into_parts();
+        let mut body = RequestBody::from(body);
         let target = Target::of(&self.client, &head, self.fixed.as_ref())?;
+        let decider = self.client.gate().decider.as_ref();
+        if decider.is_some() {
+            self.check_form(&head, &target)?;
+        }
         let way = self.way_to(&target.place).await?;
         let (Way::Kept(Link { permit, .. }) | Way::Dialled(permit, _) | Way::Admitted(permit)) =
             &way;
         let path = judge(permit, &target, &mut head, !body.is_end_stream())?;
+        if let Some(decider) = decider {
+            Box::pin(self.consult(decider, &mut head, &mut body, &target)).await?;
+        }
+        let signing = self.plan_signing(permit, &target, &head, &mut body).await?;
         if self.fixed.is_none() {
             if headers::is_last_hop(&mut head) {
                 return Ok(Response::new(Either::Right(Full::default())));
@@ -48,6 +58,11 @@ impl Session {
         let kept = matches!(way, Way::Kept(_));
         let mut link = self.link(way, &target.place).await?;
         let echoes = self.address(&mut head, &target, path, &link)?;
+        if let Some((signing, payload)) = signing {
+            signing
+                .sign(&mut head, &payload)
+                .map_err(Failure::bad_request)?;
+        }
         let may_switch = head.headers.contains_key(UPGRADE);
         let response = match link
             .sender
@@ -144,10 +159,14 @@ impl Session {
         head.uri = uri.parse().map_err(Failure::bad_request)?;
         head.version = Version::HTTP_11;
         head.headers.insert(HOST, target.host_header.clone());
-        // A secret goes only where the connection, its certificate and the Host header all agree.
-        let hosts = [host, tls_name.as_ref().unwrap_or(host), &target.claim.host];
+
         let secrets = &self.client.member.secrets;
-        let echoes = secrets.inject(&mut head.headers, &hosts, *port, tls_name.is_some());
+        let echoes = secrets.inject(
+            &mut head.headers,
+            &target.hosts(),
+            *port,
+            tls_name.is_some(),
+        );
         let echoes = echoes
             .map_err(|error| Failure::unfit(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, error))?;
         if let Some(login) = link.forwarder.as_ref().and_then(upstream::login_header) {

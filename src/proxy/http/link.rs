@@ -3,11 +3,11 @@
 use std::rc::Rc;
 
 use config_translator::policy::network::{HostName, Parent};
-use hyper::body::Incoming;
 use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tokio::task::{JoinHandle, spawn_local};
 
+use super::body::RequestBody;
 use crate::failure::Failure;
 use crate::limits::HEAD_BYTES;
 use crate::permit::ConnectionPermit;
@@ -27,7 +27,7 @@ pub struct Place {
 pub struct Link {
     pub place: Place,
     pub permit: Rc<ConnectionPermit>,
-    pub sender: SendRequest<Incoming>,
+    pub sender: SendRequest<RequestBody>,
     /// The parent that takes the requests.
     pub forwarder: Option<Parent>,
     driver: Driver,

@@ -1,8 +1,12 @@
 //! Serving HTTP/1.1: at the proxy's listener, and inside a tunnel whose requests have to be seen.
 
+mod body;
+mod decided;
+pub(crate) mod edits;
 mod forward;
 pub mod headers;
 mod link;
+mod signing;
 mod target;
 
 use std::cell::Cell;
@@ -37,6 +41,8 @@ struct Session {
     client: Rc<Client>,
     /// Where every request goes, inside a tunnel.
     fixed: Option<Place>,
+    /// Under `srt proxy`, the TLS server name that the client sent.
+    server_name: Option<String>,
     /// The tunnel's own connection, until the first request takes it.
     dialled: Cell<Option<(Rc<ConnectionPermit>, Stream)>>,
     /// The connection of the previous request.
@@ -48,6 +54,8 @@ struct Session {
 enum Sequel {
     Tunnel(Rc<ConnectionPermit>, Stream),
     Upgraded(Link),
+    /// A tunnel that is opened at once, and dialled only for a request that a decider allows.
+    Undialled(ConnectionPermit),
 }
 
 /// Why a request gets no response from its host.
@@ -101,6 +109,7 @@ impl Session {
         Self {
             client,
             fixed,
+            server_name: None,
             dialled: Cell::new(None),
             link: Cell::new(None),
             sequel: Cell::new(None),
@@ -112,7 +121,11 @@ impl Session {
         let half_closes = near.tcp().is_some();
         let socket = near.socket().try_clone_to_owned().ok()?;
         let service = service_fn(|request| Box::pin(self.answer(request)));
-        let connection = http1::Builder::new()
+        let mut builder = http1::Builder::new();
+        if self.client.gate().decider.is_some() {
+            builder.max_headers(2 * crate::decider::frames::MAX_HEADERS);
+        }
+        let connection = builder
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE)
             .max_header_size(HEAD_BYTES)
@@ -153,6 +166,10 @@ impl Session {
                 near.charge(reader);
                 drop(spawn_local(tunnel::carry(permit, near, far, unsent())))
             }
+            Some(Sequel::Undialled(permit)) => {
+                drop(reader);
+                Box::pin(decided::serve(permit, near)).await
+            }
             Some(Sequel::Upgraded(link)) => {
                 let Some((permit, mut far)) = link.into_stream().await else {
                     return;
@@ -173,6 +190,9 @@ impl Session {
         let is_last = self.fixed.is_none() && request.version() == Version::HTTP_10;
         let mut response = match self.dispatch(request).await {
             Ok(response) => response,
+            Err(Unanswered::Failed(failure)) if self.client.gate().decider.is_some() => {
+                decided::refusal(failure).map(Either::Right)
+            }
             Err(Unanswered::Failed(failure)) => failure.response().map(Either::Right),
             Err(Unanswered::Stale) => return Err("the host closed the connection"),
         };
@@ -195,7 +215,9 @@ impl Session {
             Method::CONNECT if at_listener => Ok(self.connect(&request).await?),
             _ if headers::has_unsafe_method(request.method(), request.headers()) => {
                 let message = "The proxy does not permit this method on";
-                Err(Failure::unfit(StatusCode::NOT_IMPLEMENTED, message).into())
+                Err(Failure::unfit(StatusCode::NOT_IMPLEMENTED, message)
+                    .marked("method_refused")
+                    .into())
             }
             _ => self.forward(request).await,
         }
@@ -203,8 +225,13 @@ impl Session {
 
     async fn connect(&self, request: &Request<Incoming>) -> Result<Response<Body>, Failure> {
         let (host, port) = target::of_connect(&self.client, request.uri())?;
-        let (permit, far) = tunnel::open(&self.client, host, port, Traffic::Tunnel).await?;
-        self.sequel.set(Some(Sequel::Tunnel(permit, far)));
+        let sequel = if self.client.gate().decider.is_some() {
+            Sequel::Undialled(decided::admit(&self.client, host, port).await?)
+        } else {
+            let (permit, far) = tunnel::open(&self.client, host, port, Traffic::Tunnel).await?;
+            Sequel::Tunnel(permit, far)
+        };
+        self.sequel.set(Some(sequel));
         Ok(Response::new(Either::Right(Full::default())))
     }
 }

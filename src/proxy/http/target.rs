@@ -26,6 +26,13 @@ pub fn of_connect(client: &Client, uri: &Uri) -> Result<(HostName, u16), Failure
 }
 
 impl Target {
+    /// The host of the connection, of its certificate and of the Host header. A secret goes only
+    /// where all of them may have it.
+    pub fn hosts(&self) -> [&HostName; 3] {
+        let Place { host, tls_name, .. } = &self.place;
+        [host, tls_name.as_ref().unwrap_or(host), &self.claim.host]
+    }
+
     /// `fixed` is the destination of the tunnel in which the request came.
     pub fn of(client: &Client, request: &Parts, fixed: Option<&Place>) -> Result<Self, Failure> {
         let mut headers = request.headers.get_all(HOST).iter();

@@ -192,10 +192,10 @@ async fn open_tls(
 }
 
 /// One of `maxTunnels`.
-struct Opened<'a>(&'a Gate);
+pub(crate) struct Opened<'a>(&'a Gate);
 
 impl<'a> Opened<'a> {
-    fn count(gate: &'a Gate, limits: TlsLimits) -> Option<Self> {
+    pub fn count(gate: &'a Gate, limits: TlsLimits) -> Option<Self> {
         (gate.opened.get() < limits.tunnels).then(|| {
             gate.opened.update(|count| count + 1);
             Self(gate)

@@ -12,6 +12,7 @@ pub mod watcher;
 use std::rc::Rc;
 
 use config_translator::policy::network::{HostName, Traffic};
+pub(crate) use inspect::Opened;
 pub use pump::join;
 use watcher::{Protocol, Watcher};
 

@@ -10,7 +10,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use config_translator::policy::network::{HostName, Parent, ParentProtocol, Traffic};
-pub use parent::{connect_request, login_header};
+pub use parent::{connect_request, login_header, read_token};
 pub use resolver::Resolver;
 pub use snapshot::NameFiles;
 use tokio::time::timeout;

@@ -6,6 +6,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use config_translator::policy::network::{HostName, Parent, ParentProtocol};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
 
 use super::race;
 use crate::failure::Failure;
@@ -14,6 +15,11 @@ use crate::permit::ConnectionPermit;
 use crate::stream::Stream;
 use crate::{socks, tls};
 
+/// The parent's status for a login or a host that it does not accept.
+#[derive(Debug, thiserror::Error)]
+#[error("it answered {0}")]
+struct Refusal(u16);
+
 /// Connects to `parent` and, unless it `forwards` requests, through it to `target`.
 pub async fn dial(
     permit: &ConnectionPermit,
@@ -21,13 +27,27 @@ pub async fn dial(
     target: &HostName,
     forwards: bool,
 ) -> Result<Stream, Failure> {
-    let failed = |error| Failure::io(format_args!("The parent {parent:?}"), &error);
-    // Whoever wrote the settings chose this host, so its addresses are not vetted.
-    let addresses = permit.client.resolver().resolve(&parent.host).await?;
-    let (socket, _) = race::connect(addresses, parent.port)
-        .await
-        .map_err(failed)?;
-    let mut stream = Stream::from(socket);
+    let failed = |error: io::Error| {
+        let is_refusal = error.get_ref().is_some_and(|cause| cause.is::<Refusal>());
+        let failure = Failure::io(format_args!("The parent {parent:?}"), &error);
+        failure.marked(if is_refusal {
+            "parent_refused"
+        } else {
+            "parent_unavailable"
+        })
+    };
+    let mut stream = match &parent.socket {
+        Some(socket) => Stream::from(UnixStream::connect(socket).await.map_err(failed)?),
+        None => {
+            // Whoever wrote the settings chose this host, so its addresses are not vetted.
+            let addresses = permit.client.resolver().resolve(&parent.host).await?;
+            race::connect(addresses, parent.port)
+                .await
+                .map_err(failed)?
+                .0
+                .into()
+        }
+    };
     if parent.protocol == ParentProtocol::Https {
         stream = tls::connect(&permit.client.member, &parent.host, stream).await?;
     }
@@ -52,8 +72,21 @@ pub fn login_header(parent: &Parent) -> Option<String> {
     Some(format!("Basic {login}"))
 }
 
-pub fn connect_request(parent: &Parent, host: &HostName, port: u16) -> String {
-    let login = login_header(parent).map(|value| format!("Proxy-Authorization: {value}\r\n"));
+/// The bearer token in `file`. An error never quotes the file.
+pub fn read_token(file: &std::path::Path) -> io::Result<String> {
+    let content = crate::credentials::read_file(file)?;
+    match content.trim_ascii() {
+        token @ [_, ..] if token.iter().all(u8::is_ascii_graphic) => {
+            Ok(String::from_utf8_lossy(token).into_owned())
+        }
+        _ => Err(io::Error::other(
+            "its token file does not hold one word of ASCII",
+        )),
+    }
+}
+
+pub fn connect_request(login: Option<String>, host: &HostName, port: u16) -> String {
+    let login = login.map(|value| format!("Proxy-Authorization: {value}\r\n"));
     let login = login.unwrap_or_default();
     format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n{login}\r\n")
 }
@@ -64,7 +97,11 @@ async fn open_http(
     host: &HostName,
     port: u16,
 ) -> io::Result<()> {
-    (stream.write_all(connect_request(parent, host, port).as_bytes())).await?;
+    let token = parent.token_file.as_deref().map(read_token).transpose()?;
+    let login = token
+        .map(|token| format!("Bearer {token}"))
+        .or_else(|| login_header(parent));
+    (stream.write_all(connect_request(login, host, port).as_bytes())).await?;
     stream.flush().await?;
     let mut answer = Vec::with_capacity(512);
     while answer.len() < HEAD_BYTES && stream.read_buf(&mut answer).await? > 0 {
@@ -78,6 +115,7 @@ async fn open_http(
         match status {
             100 | 102..200 => answer.clear(),
             200..300 => return Ok(()),
+            401 | 403 | 407 => return Err(io::Error::other(Refusal(status))),
             _ => return Err(io::Error::other(format!("it answered {status}"))),
         }
     }

@@ -160,6 +160,13 @@ impl Layer {
             )?);
         }
         let asked = place_all(&files.ask_read, key::ASK_READ, context)?;
+        // A symlink in its place would lead the proxy to any other socket.
+        if let Some(mitm) = &settings.network.mitm_proxy {
+            hidden.push(Placed::literal(
+                mitm.socket_path.as_ref(),
+                Rule::bare("network.mitmProxy.socketPath"),
+            ));
+        }
         let secrets = context.hidden.iter();
         hidden.extend(secrets.map(|path| Placed::literal(path, Rule::bare("credentials.files"))));
         hidden.extend(asked);

@@ -41,6 +41,8 @@ pub(super) struct Layer {
     pub refuse_opaque: bool,
     pub require_host_match: bool,
     pub ambiguous: AmbiguousTarget,
+    pub plaintext_header_set: bool,
+    pub sigv4: crate::settings::Sigv4,
 }
 
 impl Layer {
@@ -90,6 +92,8 @@ impl Layer {
             refuse_opaque: network.refuse_opaque_tunnels,
             require_host_match: network.require_host_match,
             ambiguous: network.ambiguous_request_target,
+            plaintext_header_set: network.allow_plaintext_header_set,
+            sigv4: settings.credentials.sigv4,
         })
     }
 

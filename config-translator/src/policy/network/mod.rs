@@ -13,6 +13,7 @@ mod tests;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::sync::Arc;
 
 pub use addresses::SPECIAL_ADDRESS;
@@ -25,7 +26,7 @@ pub use patterns::HostSet;
 pub use requests::Access;
 
 use super::{Rule, Verdict};
-use crate::settings::{AmbiguousTarget, Publish, Settings, shortened};
+use crate::settings::{AmbiguousTarget, Publish, Settings, Sigv4, Unsignable, shortened};
 
 /// Where the proxy listens inside a sandbox that has a loopback of its own.
 pub const PROXY_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 61080);
@@ -203,6 +204,22 @@ impl NetworkPolicy {
     /// Whether `stripResponseHeaders` names this header.
     pub fn strips(&self, header: &str) -> bool {
         !self.0.stripped.is_empty() && self.0.stripped.contains(&fold_header(header))
+    }
+
+    /// Whether every layer has `allowPlaintextHeaderSet`.
+    pub fn sets_plaintext_headers(&self) -> bool {
+        self.0.layers.iter().all(|layer| layer.plaintext_header_set)
+    }
+
+    /// Whether every layer's `credentials.sigv4` lets this kind of AWS request pass.
+    pub fn passes_unsignable(&self, kind: fn(&Sigv4) -> Unsignable) -> bool {
+        let mut layers = self.0.layers.iter();
+        layers.all(|layer| kind(&layer.sigv4) == Unsignable::Passthrough)
+    }
+
+    /// The socket of `mitmProxy`.
+    pub fn mitm_socket(&self) -> Option<&Path> {
+        self.0.parents.mitm_socket()
     }
 
     /// The text that the settings give for a refusal by `rule`.

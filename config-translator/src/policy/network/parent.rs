@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
+use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
 
@@ -33,6 +34,10 @@ pub struct Parent {
     pub port: u16,
     /// The user and password that it wants.
     pub login: Option<(Vec<u8>, Vec<u8>)>,
+    /// A file with a bearer token that it wants, to be read for each connection.
+    pub token_file: Option<PathBuf>,
+    /// Its Unix socket, in place of the host and port.
+    pub socket: Option<PathBuf>,
 }
 
 impl Parent {
@@ -44,7 +49,8 @@ impl Parent {
         let (protocol, usual_port) = match scheme.to_ascii_lowercase().as_str() {
             "http" => (ParentProtocol::Http, 80),
             "https" => (ParentProtocol::Https, 443),
-            "socks5" | "socks5h" => (ParentProtocol::Socks, 1080),
+            // GNOME writes the first into ALL_PROXY.
+            "socks" | "socks5" | "socks5h" => (ParentProtocol::Socks, 1080),
             _ => return Err(refuse("the scheme is not http, https or socks5".into())),
         };
         let authority = place.split('/').next().unwrap_or(place);
@@ -63,6 +69,8 @@ impl Parent {
             host,
             port: port.unwrap_or(usual_port),
             login: (!login.is_empty()).then_some((user, password)),
+            token_file: None,
+            socket: None,
         })
     }
 
@@ -72,13 +80,18 @@ impl Parent {
             host: IpAddr::V4(Ipv4Addr::LOCALHOST).into(),
             port,
             login: None,
+            token_file: None,
+            socket: None,
         }
     }
 }
 
 impl fmt::Debug for Parent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} proxy {}:{}", self.protocol, self.host, self.port)
+        match &self.socket {
+            Some(socket) => write!(f, "proxy at {}", socket.display()),
+            None => write!(f, "{:?} proxy {}:{}", self.protocol, self.host, self.port),
+        }
     }
 }
 
@@ -96,6 +109,8 @@ pub enum Traffic {
 /// The parents that settings or variables name. What one leaves unsaid is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Parents {
+    sole: Option<Parent>,
+    mitm: Option<(Parent, HostSet)>,
     own_http: Option<Parent>,
     own_socks: Option<Parent>,
     http: Option<Result<Parent, Error>>,
@@ -109,7 +124,16 @@ impl Parents {
         let named = network.parent_proxy.clone().unwrap_or_default();
         let parse = |key, url: Option<String>| url.map(|url| Parent::parse(key, &url)).transpose();
         let own = |protocol, port: Option<u16>| port.map(|p| Parent::on_loopback(protocol, p));
+        let mitm = network.mitm_proxy.as_ref().map(|mitm| {
+            let parent = Parent {
+                socket: Some(mitm.socket_path.clone().into()),
+                ..Parent::on_loopback(ParentProtocol::Http, 0)
+            };
+            HostSet::new("network.mitmProxy.domains", &mitm.domains).map(|hosts| (parent, hosts))
+        });
         Ok(Self {
+            sole: None,
+            mitm: mitm.transpose()?,
             own_http: own(ParentProtocol::Http, network.http_proxy_port),
             own_socks: own(ParentProtocol::Socks, network.socks_proxy_port),
             http: parse("network.parentProxy.http", named.http)?.map(Ok),
@@ -139,6 +163,18 @@ impl Parents {
         }
     }
 
+    /// One parent for every host, loopback included.
+    pub fn only(parent: Parent) -> Self {
+        Self {
+            sole: Some(parent),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn mitm_socket(&self) -> Option<&Path> {
+        self.mitm.as_ref()?.0.socket.as_deref()
+    }
+
     pub(super) fn have_login(&self) -> bool {
         let mut parents = [&self.http, &self.https].into_iter().flatten().flatten();
         parents.any(|parent| parent.login.is_some())
@@ -152,6 +188,13 @@ impl Parents {
         port: u16,
         traffic: Traffic,
     ) -> Result<Option<Parent>, Error> {
+        let mitm = self
+            .mitm
+            .as_ref()
+            .filter(|(_, hosts)| hosts.contains(host, port));
+        if let Some(parent) = mitm.map(|(parent, _)| parent).or(fallback.sole.as_ref()) {
+            return Ok(Some(parent.clone()));
+        }
         if host.is_loopback() {
             return Ok(None);
         }
@@ -167,11 +210,17 @@ impl Parents {
             return Ok(None);
         }
         let choices: &[_] = match traffic {
-            Traffic::Http => &[&self.http, &fallback.http],
-            _ => &[&self.https, &self.http, &fallback.https, &fallback.http],
+            Traffic::Http => &[&self.http, &fallback.http, &fallback.all],
+            _ => &[
+                &self.https,
+                &self.http,
+                &fallback.https,
+                &fallback.http,
+                &fallback.all,
+            ],
         };
         let chosen = choices.iter().find_map(|choice| (*choice).clone());
-        chosen.or_else(|| fallback.all.clone()).transpose()
+        chosen.transpose()
     }
 }
 
@@ -236,6 +285,21 @@ mod tests {
             ports(r#"{"httpProxyPort":4,"socksProxyPort":5}"#),
             [4, 4, 5]
         );
+    }
+
+    #[test]
+    fn all_proxy_serves_what_no_other_variable_names() {
+        for name in ["ALL_PROXY", "all_proxy"] {
+            let caller = variables(&[
+                (name, "socks://p.test:1/"),
+                ("HTTPS_PROXY", "p.test:2"),
+                ("NO_PROXY", "near.test"),
+            ]);
+            let port = |host, traffic| port_for(&Parents::default(), &caller, host, traffic);
+            assert_eq!(port("a.test", Traffic::Http), Some(1));
+            assert_eq!(port("a.test", Traffic::Tunnel), Some(2));
+            assert_eq!(port("near.test", Traffic::Http), None);
+        }
     }
 
     #[test]
