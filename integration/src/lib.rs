@@ -1,10 +1,12 @@
 //! What the black-box tests share: users, scratch folders, and running our binaries.
 
+mod approver;
 #[cfg(target_os = "linux")]
 pub mod engines;
 #[cfg(target_os = "linux")]
 pub mod hosts;
 mod lasting;
+pub use approver::Approver;
 mod loopback;
 mod page;
 mod run;

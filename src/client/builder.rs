@@ -21,6 +21,7 @@ pub struct Builder {
     workspace: PathBuf,
     srt: Option<PathBuf>,
     decider: Option<Decider>,
+    reviewer: Option<super::callback::Reviewer>,
     lasting: Option<LastingOptions>,
 }
 
@@ -31,6 +32,7 @@ impl Builder {
             workspace: ".".into(),
             srt: None,
             decider: None,
+            reviewer: None,
             lasting: None,
         }
     }
@@ -63,6 +65,16 @@ impl Builder {
         callback: impl Fn(&Question) -> Answer + Send + Sync + 'static,
     ) -> Self {
         self.decider = Some(Decider::Questions(Arc::new(callback)));
+        self
+    }
+
+    /// Decides on HTTP requests: a rule's `when`, what `network.askRead` and `askWrite` name, and with
+    /// `network.filterRequest` all that the rules allow. Each call has a thread, and a panic refuses.
+    pub fn on_request(
+        mut self,
+        callback: impl Fn(&crate::Review) -> crate::Decision + Send + Sync + 'static,
+    ) -> Self {
+        self.reviewer = Some(Arc::new(callback));
         self
     }
 
@@ -114,6 +126,7 @@ impl Builder {
             srt,
             workspace,
             decider: self.decider,
+            reviewer: self.reviewer,
             state,
             events: Arc::default(),
             lasting: Default::default(),

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use config_translator::policy::network::HostName;
-use srt_protocol::control::{Access, Answer, Question};
+use srt_protocol::control::{Access, Answer, Decision, Question, Review};
 
 use super::link::lock;
 
@@ -16,6 +16,8 @@ pub(super) enum Decider {
     Hosts(Arc<dyn Fn(&str, u16) -> bool + Send + Sync>),
     Questions(Arc<dyn Fn(&Question) -> Answer + Send + Sync>),
 }
+
+pub(super) type Reviewer = Arc<dyn Fn(&Review) -> Decision + Send + Sync>;
 
 /// A decider, for one running sandbox.
 pub(super) struct Callback {

@@ -173,7 +173,7 @@ impl Command {
                     environment,
                     timeout_ms,
                 }),
-                None,
+                (None, None),
                 Arc::clone(&self.sandbox.0.events),
             )
         } else {

@@ -103,7 +103,7 @@ impl Sandbox {
             Access::Read | Access::Write => {
                 self.0.workspace.join(target).to_string_lossy().into_owned()
             }
-            Access::Connect | Access::Publish => target.to_owned(),
+            Access::Connect | Access::Publish | Access::Request => target.to_owned(),
         };
         lasting
             .link

@@ -29,11 +29,14 @@ pub use command::Command;
 use config_translator::policy::files::{FilePolicy, resolve};
 use config_translator::policy::network::{HostName, NetworkPolicy};
 use config_translator::policy::{self, Policy};
+pub use config_translator::settings::YesLasts;
 use config_translator::settings::{Settings as Keys, merge};
 use lasting::Lasting;
 use link::{Events, Link};
 pub use settings::Settings;
-pub use srt_protocol::control::{Access, Answer, Question};
+pub use srt_protocol::control::{
+    About, Access, Answer, Decision, HttpRequest, Purpose, Question, Review,
+};
 use srt_protocol::control::{Create, Request};
 pub use srt_protocol::events::{Action, Event, Fix, Operation, Rule};
 use wrapped::Owner;
@@ -88,6 +91,7 @@ struct Shared {
     srt: PathBuf,
     workspace: PathBuf,
     decider: Option<Decider>,
+    reviewer: Option<callback::Reviewer>,
     state: Mutex<State>,
     events: Arc<Events>,
     lasting: OnceLock<Lasting>,
@@ -253,13 +257,14 @@ impl Sandbox {
         let create = Create {
             settings: Some(serde_json::to_value(&state.settings)?),
             asks,
+            reviews: self.0.reviewer.is_some(),
             ..create
         };
         let callback = self.0.decider.as_ref().map(Decider::callback);
         let link = Link::open(
             socket,
             &Request::Create(create),
-            callback.clone(),
+            (callback.clone(), self.0.reviewer.clone()),
             Arc::clone(&self.0.events),
         )?;
         state.running.retain(|(link, _)| link.strong_count() > 0);

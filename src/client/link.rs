@@ -8,11 +8,12 @@ use std::time::Duration;
 use std::{fmt, io, thread};
 
 use srt_protocol::control::{
-    Answer, Connection, Description, Exit, Hello, Question, Reply, Request, Response, Sender,
+    Answer, Connection, Decision, Description, Exit, Hello, Question, Reply, Request, Response,
+    Review, Sender,
 };
 use srt_protocol::events::Event;
 
-use super::callback::Callback;
+use super::callback::{Callback, Reviewer};
 
 /// How many events are kept for a command, and how many may wait for a subscriber.
 const MAX_EVENTS: usize = 1000;
@@ -105,7 +106,7 @@ impl Link {
     pub fn open(
         socket: UnixStream,
         first: &Request,
-        callback: Option<Arc<Callback>>,
+        (callback, reviewer): (Option<Arc<Callback>>, Option<Reviewer>),
         all: Arc<Events>,
     ) -> io::Result<Arc<Self>> {
         socket.set_write_timeout(Some(PATIENCE))?;
@@ -119,7 +120,7 @@ impl Link {
         let reader = Arc::clone(&link);
         thread::Builder::new()
             .name("srt-link".into())
-            .spawn(move || reader.follow(connection, callback.as_ref(), &all))?;
+            .spawn(move || reader.follow(connection, callback.as_ref(), reviewer.as_ref(), &all))?;
         link.tell(&Request::Hello(Hello::own()))
             .and_then(|()| link.tell(first))?;
         Ok(link)
@@ -173,6 +174,7 @@ impl Link {
         self: Arc<Self>,
         mut connection: Connection,
         callback: Option<&Arc<Callback>>,
+        reviewer: Option<&Reviewer>,
         all: &Events,
     ) {
         while let Ok(Some(response)) = connection.receive() {
@@ -181,6 +183,7 @@ impl Link {
                     .iter()
                     .for_each(|events| events.publish(&event)),
                 Response::Question(question) => self.ask(callback, question),
+                Response::Review(review) => self.review(reviewer.cloned(), review),
                 other => self.note(other),
             }
         }
@@ -214,6 +217,29 @@ impl Link {
             _ => {}
         }
         self.changed.notify_all();
+    }
+
+    fn review(self: &Arc<Self>, reviewer: Option<Reviewer>, review: Box<Review>) {
+        let (link, id) = (Arc::clone(self), review.id);
+        let decide = move || {
+            let decision = reviewer.and_then(|decide| {
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| decide(&review))).ok()
+            });
+            link.tell(&Request::Decide {
+                id,
+                decision: decision.unwrap_or(Decision::Fail),
+            })
+        };
+        if thread::Builder::new()
+            .name("srt-review".into())
+            .spawn(decide)
+            .is_err()
+        {
+            let _ = self.tell(&Request::Decide {
+                id,
+                decision: Decision::Fail,
+            });
+        }
     }
 
     /// The callback may wait for a person, or call back into the sandbox, so it gets a thread.

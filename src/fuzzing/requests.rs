@@ -122,7 +122,7 @@ pub fn secret(bytes: &[u8]) {
         cwd: &context.cwd,
         home: None,
         folder: &context.cwd,
-        covers: false,
+        has_mounts: false,
         hostname: None,
         read: &|_| Err(std::io::ErrorKind::NotFound.into()),
         roots: &String::new,

@@ -59,8 +59,8 @@ struct State {
     procfs: Procfs,
     identities: Identities,
     nest: Nest,
-    files: files::Memory,
-    sockets: sockets::Memory,
+    files: files::FileState,
+    sockets: sockets::SocketState,
     /// How many have been put to the owner.
     questions: u64,
 }
@@ -74,8 +74,8 @@ impl Guard {
             procfs: Procfs::open().context("opening /proc for the guard")?,
             identities: Identities::own(),
             nest: Nest::new(Domain::new(setup, calls.shares_namespaces)),
-            files: files::Memory::default(),
-            sockets: sockets::Memory::default(),
+            files: files::FileState::default(),
+            sockets: sockets::SocketState::default(),
             questions: 0,
         };
         Ok(Self {

@@ -90,7 +90,7 @@ impl Creation<'_> {
         if !bundle.is_host() {
             layers.iter().try_for_each(Layers::keep_off_the_node)?;
         }
-        
+
         let plan = layers
             .map(|layers| Plan::new(layers, &bundle, &mut join, self.node, root))
             .transpose()?;

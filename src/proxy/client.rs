@@ -99,6 +99,16 @@ impl Client {
         };
         if policy.may_ask(&verdict) && !is_special() && self.gate().ask(question()).await {
             verdict = Verdict::allow(ASKED);
+        } else if !verdict.allowed
+            && verdict.rule.key == config_translator::policy::network::ASK_READ
+        {
+            Box::pin(self.ask_about(
+                srt_protocol::control::About::Address,
+                (&host, port),
+                &verdict.rule,
+            ))
+            .await?;
+            verdict = Verdict::allow(ASKED);
         }
         if !verdict.allowed {
             return Err(self.refuse(&host, port, &verdict.rule));

@@ -21,10 +21,13 @@ pub struct Gate {
     pub relay: Relay,
     pub limits: Limits,
     /// Under `srt proxy`, the program that decides on each request.
-    pub decider: Option<Rc<crate::decider::Decider>>,
+    pub decider: Option<std::rc::Rc<crate::decider::Decider>>,
     /// How many connections have their TLS opened.
     pub opened: Cell<u32>,
     ask: Option<Asker>,
+    pub reviewer: Option<std::sync::Arc<dyn crate::Reviewer>>,
+    /// How many reviews there have been.
+    pub reviews: Cell<u64>,
 }
 
 impl Gate {
@@ -38,6 +41,8 @@ impl Gate {
             decider: None,
             opened: Cell::new(0),
             ask: options.ask,
+            reviewer: options.reviewer,
+            reviews: Cell::new(0),
             rules,
         }
     }

@@ -17,6 +17,7 @@ pub mod name_files;
 mod permit;
 mod publish;
 mod relay;
+mod review;
 mod rules;
 mod serve;
 pub mod socks;
@@ -37,6 +38,7 @@ use std::thread::{self, JoinHandle};
 use config_translator::policy::network::{NetworkPolicy, Parents};
 use listeners::Listeners;
 pub use publish::publish;
+pub use review::Reviewer;
 pub use rules::Rules;
 use serve::Entrance;
 use srt_protocol::control::Question;
@@ -59,6 +61,8 @@ pub struct Options {
     pub names: Option<NameFiles>,
     /// Decides on hosts that no rule names.
     pub ask: Option<Asker>,
+    /// Without one, a request that a rule leaves to the owner is refused.
+    pub reviewer: Option<Arc<dyn Reviewer>>,
 }
 
 /// The proxy of one sandbox, or of one pod. It has no thread until it is woken.

@@ -1,12 +1,15 @@
-//! The leave to reach one host, which lasts for as long as the rules in force would give it again.
+//! Permission to connect to one host. It is revoked when a rule update denies that host.
 
 use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use config_translator::policy::network::{Access, HostName, NetworkPolicy, RequestPath};
+use config_translator::policy::network::{
+    ASK_READ, Access, Consent, HostName, NetworkPolicy, Objection, RequestPath,
+};
 use config_translator::policy::{Rule, Verdict};
+use srt_protocol::control::About;
 use tokio::sync::watch;
 
 use super::client::{ASKED, Claim, Client};
@@ -23,7 +26,7 @@ pub enum Usage {
     /// The proxy passes its bytes on unread. `web` says that they were seen to be HTTP or TLS.
     Opaque { web: bool },
     /// It carries this request, or its answer.
-    Request(Access, RequestPath),
+    Request(Access, RequestPath, Consent),
 }
 
 pub struct ConnectionPermit {
@@ -34,8 +37,10 @@ pub struct ConnectionPermit {
     /// The address that was dialled, unless a parent proxy chose it.
     pub address: Cell<Option<IpAddr>>,
     pub connected: Cell<bool>,
+    /// The owner has let it hide its requests.
+    may_hide: Cell<bool>,
     verdict: Verdict,
-    /// Marked as seen at the version under which the pass was given.
+    /// Marked as seen at the version under which the permit was given.
     rules: watch::Receiver<NetworkPolicy>,
     current: RefCell<(Usage, Option<Claim>)>,
 }
@@ -55,6 +60,7 @@ impl ConnectionPermit {
             meter: Arc::default(),
             address: Cell::new(None),
             connected: Cell::new(false),
+            may_hide: Cell::new(false),
             verdict,
             rules,
             current: RefCell::default(),
@@ -63,6 +69,20 @@ impl ConnectionPermit {
 
     pub fn refuse(&self, rule: &Rule) -> Failure {
         self.client.refuse(&self.host, self.port, rule)
+    }
+
+    /// Asks whether the connection may hide its requests, if a yes would let it.
+    pub async fn ask_to_hide(&self) -> Result<(), Failure> {
+        let policy = self.client.gate().policy();
+        if let Some(rule) = policy.scrutiny(&self.host, self.port).request_rule
+            && policy.may_ask_about_tunnel(&self.host, self.port)
+        {
+            self.client
+                .ask_about(About::Tunnel, (&self.host, self.port), &rule)
+                .await?;
+            self.may_hide.set(true);
+        }
+        Ok(())
     }
 
     /// Judges a use of the connection, and keeps it for when the rules change.
@@ -81,7 +101,9 @@ impl ConnectionPermit {
         let policy = gate.policy();
         let verdict = policy.may_connect(host, port);
         let was_asked = self.verdict.rule == ASKED;
-        if !(verdict.allowed || was_asked && policy.may_ask(&verdict)) {
+        if !(verdict.allowed
+            || was_asked && (policy.may_ask(&verdict) || verdict.rule.key == ASK_READ))
+        {
             return Err(self.refuse(&verdict.rule));
         }
         if let Some(address) = self.address.get() {
@@ -124,14 +146,19 @@ impl ConnectionPermit {
                     let strips = (*web && scrutiny.strips_headers).then_some(STRIPS);
                     let astray =
                         scrutiny.require_host_match && claim.is_some_and(|c| c.by_placeholder);
+                    let is_approved = self.may_hide.get()
+                        && *host == self.host
+                        && policy.may_ask_about_tunnel(host, self.port);
                     scrutiny
                         .opaque_rule
+                        .filter(|_| !is_approved)
                         .or(strips)
                         .or(astray.then_some(HOST_MISMATCH))
                 }
-                Usage::Request(access, path) => {
-                    policy.check_request(host, self.port, *access, path).err()
-                }
+                Usage::Request(access, path, consent) => policy
+                    .examine_request(host, self.port, *access, path, consent)
+                    .err()
+                    .map(Objection::into_rule),
             };
             if let Some(rule) = refusal {
                 return Err(self.client.refuse(host, self.port, &rule));

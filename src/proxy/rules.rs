@@ -7,7 +7,7 @@ use tokio::sync::watch;
 #[derive(Clone)]
 pub struct Rules {
     current: watch::Sender<NetworkPolicy>,
-    
+
     /// The CA and the hidden paths were made for these.
     first: NetworkPolicy,
 }
@@ -39,9 +39,6 @@ impl Rules {
             .is_some_and(|socket| Some(socket) != self.first.mitm_socket())
         {
             return Err(needs_restart("network.mitmProxy", "socketPath".into()));
-        }
-        self.first.published().contains(port)) {
-            return Err(needs_restart("network.publish", port.outside.to_string()));
         }
         self.current.send_replace(policy);
         Ok(())

@@ -52,7 +52,11 @@ fn exchange<const N: usize>(listener: u16, request: &[u8]) -> [u8; N] {
 /// The status of a CONNECT.
 fn connect(listener: u16, login: &str, host: &str, port: u16) -> String {
     let parent = Parent::parse("test", &format!("{login}@localhost")).unwrap();
-    let request = upstream::connect_request(&parent, &HostName::parse(host).unwrap(), port);
+    let request = upstream::connect_request(
+        upstream::login_header(&parent),
+        &HostName::parse(host).unwrap(),
+        port,
+    );
     String::from_utf8_lossy(&exchange::<12>(listener, request.as_bytes())[9..]).into_owned()
 }
 

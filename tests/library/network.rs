@@ -144,3 +144,65 @@ fn an_update_cannot_bring_a_password_from_a_file_that_commands_read() {
     assert!(!sandbox.settings().to_string().contains("parent.test"));
     update("hidden/settings").unwrap();
 }
+
+#[test]
+fn the_program_judges_conditions_questions_and_each_request() {
+    use srt_runtime::{Decision, Purpose};
+    let (scene, host) = (own_scene(), format!("localhost:{}", echo_server()));
+    let rules = json!({
+        "allowWrite": [host], "filterRequest": true, "allowPlaintextHeaderSet": true, "askWrite": [format!("{host}/ask")],
+        "denyWrite": [{"path": host, "when": {"body": "c2VjcmV0"}}],
+    });
+    let sandbox = builder(&scene, json!({"network": rules}))
+        .on_request(|review| {
+            let request = review.request.as_ref().unwrap();
+            match (&review.purpose, request.target.as_str()) {
+                (Purpose::Condition { .. }, _) if request.body.is_none() => Decision::Body,
+                (Purpose::Condition { when }, _)
+                    if when["body"] == *request.body.as_ref().unwrap() =>
+                {
+                    Decision::ALLOW
+                }
+                (Purpose::Ask { .. }, "/ask?yes") => Decision::ALLOW,
+                (Purpose::Condition { .. } | Purpose::Ask { .. }, _) => Decision::DENY,
+                (_, "/teapot") => Decision::Deny {
+                    reason: Some("not here".into()),
+                    status: Some(418),
+                },
+                (_, "/panic") => panic!("on purpose"),
+                _ => Decision::Allow {
+                    remove_headers: vec!["x-old".into()],
+                    set_headers: vec![("x-new".into(), "1".into())],
+                    observe: false,
+                },
+            }
+        })
+        .build()
+        .unwrap();
+    for (path, flags, status) in [
+        ("/", "-d plain", "200"),
+        ("/", "-d secret", "403"),
+        ("/ask?yes", "-d x", "200"),
+        ("/ask", "-d x", "403"),
+        ("/teapot", "", "418"),
+        ("/panic", "", "403"),
+    ] {
+        assert_eq!(
+            text(&shell(
+                &sandbox,
+                &format!("{GET} {flags} 'http://{host}{path}'")
+            )),
+            status,
+            "{path} {flags}"
+        );
+    }
+    let echoed = shell(
+        &sandbox,
+        &format!("curl -s --noproxy '' -H 'X_Old: 1' http://{host}/"),
+    );
+    let echoed = text(&echoed).to_lowercase();
+    assert!(
+        echoed.contains("x-new: 1") && !echoed.contains("old"),
+        "{echoed}"
+    );
+}

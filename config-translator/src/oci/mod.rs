@@ -53,15 +53,15 @@ pub struct Workload {
 pub fn host_spec(
     settings: &Settings,
     policy: &Policy,
-    covers: &MountPlan,
+    plan: &MountPlan,
     workload: Workload,
     guarded: bool,
 ) -> Result<Spec, Error> {
-    let mut mounts = system::mounts(settings, covers.root_is_writable)?;
-    mounts.extend_from_slice(&covers.mounts);
+    let mut mounts = system::mounts(settings, plan.root_is_writable)?;
+    mounts.extend_from_slice(&plan.mounts);
     let mut root = Root::default();
     root.set_path("/".into())
-        .set_readonly(Some(!covers.root_is_writable));
+        .set_readonly(Some(!plan.root_is_writable));
 
     let mut linux = Linux::default();
     let restrictions = BaseRestrictions {

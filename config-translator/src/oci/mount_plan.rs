@@ -32,7 +32,7 @@ pub struct MountPlan {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Access {
+enum MountAccess {
     Hidden,
     ReadOnly,
     Writable,
@@ -64,12 +64,12 @@ impl Planner {
 
     /// The part of the plan that can be written down: no masked file, and no mirror.
     pub fn stored(&self, files: &FilePolicy) -> MountPlan {
-        covers(self, files, None)
+        plan_mounts(self, files, None)
     }
 
     /// The whole plan for the host as it is now. `is_read_only` says whether a folder's own mount is.
     pub fn plan(&self, files: &FilePolicy, is_read_only: &dyn Fn(&Path) -> bool) -> MountPlan {
-        covers(self, files, Some(is_read_only))
+        plan_mounts(self, files, Some(is_read_only))
     }
 
     /// The workload's working directory.
@@ -84,7 +84,7 @@ impl Planner {
 }
 
 /// Plans a mount wherever access differs from that of the folder above.
-fn covers(
+fn plan_mounts(
     planner: &Planner,
     files: &FilePolicy,
     is_read_only: Option<&dyn Fn(&Path) -> bool>,
@@ -146,45 +146,45 @@ fn covers(
             || closed.contains(path)
             || (!files.may_read(path).allowed && path.parent().is_some())
         {
-            Access::Hidden
+            MountAccess::Hidden
         } else if files.layers().iter().zip(anchors).all(opens) {
-            Access::Writable
+            MountAccess::Writable
         } else {
-            Access::ReadOnly
+            MountAccess::ReadOnly
         }
     };
     let mut mirrors = is_read_only.map_or_else(BTreeMap::new, |is_read_only| {
         mirrors::list(files, home.as_deref(), |folder| match access(folder) {
             // A mirror there would show the host's cache in place of the project's.
             _ if files.caches().any(|cache| cache.replaces(folder)) => false,
-            Access::ReadOnly => true,
-            Access::Writable => !files.is_private(folder) && is_read_only(folder),
+            MountAccess::ReadOnly => true,
+            MountAccess::Writable => !files.is_private(folder) && is_read_only(folder),
             _ => false,
         })
     });
     for (folder, mirror) in &mut mirrors {
-        mirror.is_read_only = access(folder) == Access::ReadOnly;
+        mirror.is_read_only = access(folder) == MountAccess::ReadOnly;
         points.insert(folder.clone());
         points.extend(mirror.planned.iter().map(|(name, _)| folder.join(name)));
     }
     let root = access(Path::new("/"));
-    let mut planned: Vec<(PathBuf, Access)> = Vec::new();
-    let mut above: Vec<(&Path, Access)> = vec![(Path::new("/"), root)];
+    let mut planned: Vec<(PathBuf, MountAccess)> = Vec::new();
+    let mut above: Vec<(&Path, MountAccess)> = vec![(Path::new("/"), root)];
     for point in &points {
         above.retain(|(folder, _)| point.starts_with(folder));
         let (folder, mut inherited) = above[above.len() - 1];
         if files.is_private(point) && !files.is_private(folder) {
-            inherited = Access::Writable;
+            inherited = MountAccess::Writable;
         }
         let wanted = access(point);
         let mirror = mirrors
             .contains_key(point)
-            .then(|| (point.clone(), Access::Mirror));
-        if wanted == inherited && (wanted == Access::Hidden || !apart.contains(point)) {
+            .then(|| (point.clone(), MountAccess::Mirror));
+        if wanted == inherited && (wanted == MountAccess::Hidden || !apart.contains(point)) {
             planned.extend(mirror);
             continue;
         }
-        if !*guarded && inherited == Access::Writable {
+        if !*guarded && inherited == MountAccess::Writable {
             // A mount point cannot be renamed, so nothing can be moved out from under its rule.
             let between: Vec<&Path> = point
                 .ancestors()
@@ -199,16 +199,16 @@ fn covers(
         planned.push(mirror.unwrap_or_else(|| (point.clone(), wanted)));
         above.push((point, wanted));
     }
-    let mut covers = MountPlan {
-        root_is_writable: root == Access::Writable,
+    let mut plan = MountPlan {
+        root_is_writable: root == MountAccess::Writable,
         mounts: render(files, &planned, cwd),
         mirrors,
     }
     .with_caches(files, *guarded);
-    for path in covers.mounts.iter().map(Mount::destination) {
+    for path in plan.mounts.iter().map(Mount::destination) {
         if let Some(mirror) = path
             .parent()
-            .and_then(|folder| covers.mirrors.get_mut(folder))
+            .and_then(|folder| plan.mirrors.get_mut(folder))
             && let Some(at) = mirror
                 .bound
                 .iter()
@@ -217,7 +217,7 @@ fn covers(
             mirror.planned.push(mirror.bound.swap_remove(at));
         }
     }
-    covers
+    plan
 }
 
 /// Where the mounts change for a grant or a revocation at `path`. What may be written and is not a
@@ -289,7 +289,7 @@ fn points(
     (points, closed)
 }
 
-fn render(files: &FilePolicy, planned: &[(PathBuf, Access)], cwd: &Path) -> Vec<Mount> {
+fn render(files: &FilePolicy, planned: &[(PathBuf, MountAccess)], cwd: &Path) -> Vec<Mount> {
     let links = files.layers().iter().flat_map(|layer| &layer.approaches);
     let links: BTreeSet<_> = links
         .filter(|link| link.iter().count() > 2 && !files.may_read(link).allowed)
@@ -303,16 +303,16 @@ fn render(files: &FilePolicy, planned: &[(PathBuf, Access)], cwd: &Path) -> Vec<
             .chain(links.iter().copied());
         let entered = cwd.starts_with(path) || inside.any(|next| next.starts_with(path));
         mounts.push(match access {
-            Access::Writable => mount("bind", path, path, "rbind rw nosuid nodev"),
-            Access::Mirror => mount(MIRROR, path, path, "ro nosuid nodev"),
-            Access::ReadOnly => mount("bind", path, path, "rbind ro nosuid nodev"),
-            Access::Hidden if path.metadata().is_ok_and(|status| !status.is_dir()) => {
+            MountAccess::Writable => mount("bind", path, path, "rbind rw nosuid nodev"),
+            MountAccess::Mirror => mount(MIRROR, path, path, "ro nosuid nodev"),
+            MountAccess::ReadOnly => mount("bind", path, path, "rbind ro nosuid nodev"),
+            MountAccess::Hidden if path.metadata().is_ok_and(|status| !status.is_dir()) => {
                 mount("bind", MASK, path, "bind ro nosuid nodev noexec")
             }
-            Access::Hidden if entered => {
+            MountAccess::Hidden if entered => {
                 mount("tmpfs", "tmpfs", path, "ro nosuid nodev noexec mode=111")
             }
-            Access::Hidden => mount("tmpfs", "tmpfs", path, "ro nosuid nodev noexec mode=000"),
+            MountAccess::Hidden => mount("tmpfs", "tmpfs", path, "ro nosuid nodev noexec mode=000"),
         });
     }
     mounts.extend(

@@ -26,7 +26,7 @@ pub struct Context {
     /// An engine built the filesystem, so a layer with no `filesystem` section leaves it alone.
     pub container: bool,
     /// Where the host's git looks for its configuration.
-    pub git: git::Environment,
+    pub git: git::GitEnvironment,
     /// Where the project's caches are kept.
     pub caches: super::caches::CacheContext,
 }
@@ -37,7 +37,7 @@ impl Context {
         let private = [PRIVATE_TEMP, "/dev/shm", "/dev/pts", "/dev/mqueue"];
         let home = home.filter(|home| home.is_absolute());
         Self {
-            git: git::Environment::new(&cwd, home.as_deref(), |_| None),
+            git: git::GitEnvironment::new(&cwd, home.as_deref(), |_| None),
             cwd,
             home,
             sources: Vec::new(),
@@ -58,7 +58,7 @@ impl Context {
     #[must_use]
     pub fn with_own_environment(mut self) -> Self {
         let variable = |name: &str| std::env::var_os(name);
-        self.git = git::Environment::new(&self.cwd, self.home.as_deref(), variable);
+        self.git = git::GitEnvironment::new(&self.cwd, self.home.as_deref(), variable);
         self
     }
 

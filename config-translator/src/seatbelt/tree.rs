@@ -97,13 +97,13 @@ impl Display for Filter {
 #[derive(Clone, Debug)]
 enum Item {
     Comment(&'static str),
-    Rule(Rule),
+    ProfileRule(ProfileRule),
     /// A rule about an operation that older systems do not know, and so would reject.
-    WhereKnown(Rule),
+    WhereKnown(ProfileRule),
 }
 
 #[derive(Clone, Debug)]
-struct Rule {
+struct ProfileRule {
     allows: bool,
     operations: &'static str,
     /// Any of them matches. With none, the rule matches everything.
@@ -131,11 +131,13 @@ impl Profile {
     }
 
     pub(super) fn allow_all(&mut self, operations: &'static str) {
-        self.items.push(Item::Rule(Rule::bare(true, operations)));
+        self.items
+            .push(Item::ProfileRule(ProfileRule::bare(true, operations)));
     }
 
     pub(super) fn deny_all(&mut self, operations: &'static str) {
-        self.items.push(Item::Rule(Rule::bare(false, operations)));
+        self.items
+            .push(Item::ProfileRule(ProfileRule::bare(false, operations)));
     }
 
     /// Adds nothing for an empty list, which Seatbelt would read as "everything".
@@ -144,8 +146,8 @@ impl Profile {
         operations: &'static str,
         filters: impl IntoIterator<Item = Filter>,
     ) {
-        let rule = Rule::filtered(true, operations, filters);
-        self.items.extend(rule.map(Item::Rule));
+        let rule = ProfileRule::filtered(true, operations, filters);
+        self.items.extend(rule.map(Item::ProfileRule));
     }
 
     pub(super) fn deny(
@@ -153,18 +155,18 @@ impl Profile {
         operations: &'static str,
         filters: impl IntoIterator<Item = Filter>,
     ) {
-        let rule = Rule::filtered(false, operations, filters);
-        self.items.extend(rule.map(Item::Rule));
+        let rule = ProfileRule::filtered(false, operations, filters);
+        self.items.extend(rule.map(Item::ProfileRule));
     }
 
     pub(super) fn deny_where_known(&mut self, operation: &'static str, filter: Filter) {
-        let rule = Rule::filtered(false, operation, [filter]);
+        let rule = ProfileRule::filtered(false, operation, [filter]);
         self.items.extend(rule.map(Item::WhereKnown));
     }
 
     pub(super) fn checked(self) -> Result<Self, Error> {
         for item in &self.items {
-            if let Item::Rule(rule) | Item::WhereKnown(rule) = item {
+            if let Item::ProfileRule(rule) | Item::WhereKnown(rule) = item {
                 rule.filters.iter().try_for_each(Filter::check)?;
             }
         }
@@ -172,7 +174,7 @@ impl Profile {
         Ok(self)
     }
 
-    fn write_rule(&self, f: &mut fmt::Formatter<'_>, rule: &Rule) -> fmt::Result {
+    fn write_rule(&self, f: &mut fmt::Formatter<'_>, rule: &ProfileRule) -> fmt::Result {
         let effect = if rule.allows { "allow" } else { "deny" };
         let gap = if rule.filters.len() > 1 { "\n  " } else { " " };
         write!(f, "({effect} {}", rule.operations)?;
@@ -186,7 +188,7 @@ impl Profile {
     }
 }
 
-impl Rule {
+impl ProfileRule {
     fn bare(allows: bool, operations: &'static str) -> Self {
         Self {
             allows,
@@ -219,7 +221,7 @@ impl Display for Profile {
         for item in &self.items {
             match item {
                 Item::Comment(text) => write!(f, "\n; {text}")?,
-                Item::Rule(rule) => self.write_rule(f, rule)?,
+                Item::ProfileRule(rule) => self.write_rule(f, rule)?,
                 Item::WhereKnown(rule) => {
                     write!(f, "(if (defined? '{}) ", rule.operations)?;
                     self.write_rule(f, rule)?;

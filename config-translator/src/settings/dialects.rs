@@ -27,22 +27,6 @@ pub(super) const ALIASES: [(&str, &str, &[&str]); 3] = [
     ("network", "allowed_domains", &["allowedDomains"]),
 ];
 
-/// A key of the npm `srt` that is not built, a test for its default value, and what to do instead.
-type Unbuilt = (&'static str, fn(&Value<'_>) -> bool, &'static str);
-
-const USE_RULES: &str = "use network.allowRead, allowWrite, denyRead and denyWrite";
-
-const UNBUILT_IN_NETWORK: &[Unbuilt] = &[
-    ("askRead", is_empty_list, "use network.denyRead"),
-    ("askWrite", is_empty_list, "use network.denyWrite"),
-    ("ruleCallbacks", never, USE_RULES),
-    ("filterRequest", never, USE_RULES),
-];
-const UNBUILT_IN_RULE: &[Unbuilt] = &[
-    ("when", never, "a rule cannot have a condition"),
-    ("yesLasts", never, "nobody is asked about a request"),
-];
-
 /// What the tree said that has no key of ours.
 pub(super) struct Switches {
     network_enabled: bool,
@@ -56,6 +40,7 @@ impl Switches {
             network.allowed_domains.clear();
             network.allow_read.clear();
             network.allow_write.clear();
+            network.ask_read.clear();
             network.allow_local_ports.clear();
             network.http_proxy_port = None;
             network.socks_proxy_port = None;
@@ -76,12 +61,11 @@ pub(super) fn fold(root: &mut Object<'_>) -> Result<Switches, Fault> {
     let mut network_enabled = true;
     if let Some(network) = section(root, "network") {
         network_enabled = take_flag(network, "enabled")?.unwrap_or(true);
-        refuse(network, UNBUILT_IN_NETWORK)?;
-        for list in ["allowRead", "allowWrite", "denyRead", "denyWrite"] {
-            for rule in objects_in(network, list) {
-                refuse(rule, UNBUILT_IN_RULE)?;
-                objects_in(rule, "unless").try_for_each(|rule| refuse(rule, UNBUILT_IN_RULE))?;
-            }
+        if let Some(found) = network.take("ruleCallbacks") {
+            return Err(Fault::new(
+                found.start(),
+                "callbacks are functions, so only a library can be given them",
+            ));
         }
     }
     Ok(Switches {
@@ -135,26 +119,6 @@ fn move_entries(
     Ok(())
 }
 
-fn refuse(object: &mut Object<'_>, keys: &[Unbuilt]) -> Result<(), Fault> {
-    for (key, holds_default, instead) in keys {
-        if let Some(found) = object.take(key)
-            && !holds_default(&found.value)
-        {
-            let message = format_args!("this key of the npm srt is not supported; {instead}");
-            return Err(Fault::new(found.start(), message));
-        }
-    }
-    Ok(())
-}
-
-fn never(_: &Value<'_>) -> bool {
-    false
-}
-
-fn is_empty_list(value: &Value<'_>) -> bool {
-    matches!(value, Value::Array(list) if list.elements.is_empty())
-}
-
 fn child<'t, 'a>(object: &'t mut Object<'a>, key: &str) -> Option<&'t mut Value<'a>> {
     let mut properties = object.properties.iter_mut();
     let found = properties.find(|property| property.name.as_str() == key)?;
@@ -163,17 +127,6 @@ fn child<'t, 'a>(object: &'t mut Object<'a>, key: &str) -> Option<&'t mut Value<
 
 fn section<'t, 'a>(object: &'t mut Object<'a>, key: &str) -> Option<&'t mut Object<'a>> {
     child(object, key).and_then(as_object)
-}
-
-fn objects_in<'t, 'a>(
-    object: &'t mut Object<'a>,
-    key: &str,
-) -> impl Iterator<Item = &'t mut Object<'a>> + use<'t, 'a> {
-    let elements = match child(object, key) {
-        Some(Value::Array(list)) => &mut list.elements[..],
-        _ => &mut [],
-    };
-    elements.iter_mut().filter_map(as_object)
 }
 
 fn as_object<'t, 'a>(value: &'t mut Value<'a>) -> Option<&'t mut Object<'a>> {

@@ -33,7 +33,7 @@ pub use filesystem::{Filesystem, Git, PathEntry};
 pub use network::{AmbiguousTarget, MitmProxy, Network, ParentProxy, Publish, TlsTerminate};
 pub use presets::Preset;
 pub use read::{DEFAULT_FILE, Error, MAX_BYTES, read_file};
-pub use requests::Restriction;
+pub use requests::{RequestGrant, Restriction, YesLasts};
 pub use resources::{Resources, parse_duration};
 pub use schema::schema;
 use schemars::JsonSchema;

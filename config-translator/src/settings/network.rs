@@ -8,7 +8,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Unexpected, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::requests::{self, Restriction};
+use super::requests::{self, RequestGrant, Restriction};
 use super::{Fallback, is_default};
 
 /// Nothing is reachable unless allowed, and a denial wins.
@@ -40,14 +40,23 @@ pub struct Network {
         deserialize_with = "requests::grants"
     )]
     #[schemars(schema_with = "requests::grants_schema")]
-    pub allow_read: Vec<String>,
+    pub allow_read: Vec<RequestGrant>,
     /// Where any request may go.
     #[serde(
         skip_serializing_if = "is_default",
         deserialize_with = "requests::grants"
     )]
     #[schemars(schema_with = "requests::grants_schema")]
-    pub allow_write: Vec<String>,
+    pub allow_write: Vec<RequestGrant>,
+    /// Where every request waits for the owner's word.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ask_read: Vec<Restriction>,
+    /// Where requests other than GET and HEAD do.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ask_write: Vec<Restriction>,
+    /// The program that runs the sandbox decides on each request that the proxy can see. Without one, all are refused.
+    #[serde(skip_serializing_if = "is_default")]
+    pub filter_request: bool,
     /// Where every request is refused.
     #[serde(skip_serializing_if = "is_default")]
     pub deny_read: Vec<Restriction>,

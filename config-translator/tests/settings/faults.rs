@@ -168,23 +168,18 @@ fn a_value_that_cannot_be_used_is_placed() {
 }
 
 #[test]
-fn a_key_that_is_not_built_is_refused_by_name() {
-    for (text, key) in [
-        (r#"{"network": {"askRead": ["a.test"]}}"#, "network.askRead"),
+fn a_rule_needs_a_path_and_a_file_cannot_hold_callbacks() {
+    each_says(&[
         (
-            r#"{"network": {"askWrite": ["a.test"]}}"#,
-            "network.askWrite",
+            r#"{"network": {"ruleCallbacks": {}}}"#,
+            "network.ruleCallbacks: callbacks are functions",
         ),
+        (r#"{"network": {"allowRead": [{"when": 1}]}}"#, "path"),
         (
-            r#"{"network": {"denyRead": [{"path": "a", "unless": [{"when": 1}]}]}}"#,
-            "unless[0].when",
+            r#"{"network": {"denyRead": [{"path": "a", "unless": [{}]}]}}"#,
+            "path",
         ),
-    ] {
-        each_says(&[(
-            text,
-            &format!("{key}: this key of the npm srt is not supported"),
-        )]);
-    }
+    ]);
 }
 
 #[test]

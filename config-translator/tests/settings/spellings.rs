@@ -98,8 +98,11 @@ fn request_rules_take_a_string_or_an_object_with_one_path_or_several() {
             "denyWrite": [{"path": "a.test", "unless": [{"path": "a.test/in"}]}]}}"#,
     )
     .network;
-    assert_eq!(network.allow_read, ["a.test", "b.test", "c.test", "d.test"]);
-    assert_eq!(network.deny_write[0].unless, ["a.test/in"]);
+    assert_eq!(
+        network.allow_read,
+        ["a.test", "b.test", "c.test", "d.test"].map(Into::into)
+    );
+    assert_eq!(network.deny_write[0].unless, ["a.test/in".into()]);
 }
 
 #[test]

@@ -1,25 +1,9 @@
 //! `--ask`, `askRead`, `askWrite` and `approve`.
 
-use integration::{Run, Scene, Talk, User, each_user, eventually};
+use integration::{Approver, Run, Scene, Talk, User, each_user, eventually};
 use serde_json::{Value, json};
 
 use crate::grants::Shell;
-
-struct Approver(Talk);
-
-impl Approver {
-    fn start(scene: &Scene) -> Self {
-        Self(Talk::start(scene.runtime().args(["approve", "--json"])))
-    }
-
-    /// Answers the next question, and gives it.
-    fn answer(&mut self, answer: &str, wider: bool) -> Value {
-        let question: Value = serde_json::from_str(&self.0.hear()).unwrap();
-        self.0
-            .say(&json!({"id": question["id"], "answer": answer, "wider": wider}).to_string());
-        question
-    }
-}
 
 fn waiting(scene: &Scene) -> u64 {
     let all: Vec<Value> =

@@ -57,6 +57,7 @@ fn a_state_folder_of_the_first_format_can_still_be_read_and_deleted() {
                 .ok()
                 .contains("/home/tester/outside")
         );
+        assert!(machine.runtime("list").ok().contains("/home/tester/box"));
         machine.runtime("delete box").ok();
         assert_eq!(machine.leftovers(), "");
     });

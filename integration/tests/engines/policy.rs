@@ -347,6 +347,40 @@ fn an_update_changes_the_network_rules_within_the_profile() {
 }
 
 #[test]
+fn a_grant_widens_a_container_within_the_profile() {
+    with_machine(&[], |machine| {
+        let files = |paths: &[&str]| json!({"allowWrite": paths});
+        machine.add_profile("two", json!({"network": {"allowedDomains": ["a.test", "b.test"]}, "filesystem": files(&["/tmp", "/etc"])}));
+        let mut bundle = machine.bundle("one");
+        bundle.spec["annotations"]["io.srt.profile"] = json!("two");
+        bundle
+            .settings(
+                json!({"network": {"allowedDomains": ["a.test"]}, "filesystem": files(&["/tmp"])}),
+            )
+            .start(IDLE);
+        let can = || {
+            [
+                reaches(&bundle, "b.test"),
+                bundle.exec("touch /etc/new").code == Some(0),
+            ]
+        };
+        assert_eq!(can(), [false; 2]);
+        for (verb, expected) in [("allow", true), ("revoke", false)] {
+            for grant in ["connect b.test", "write /etc"] {
+                machine.runtime(&format!("{verb} --name one {grant}")).ok();
+            }
+            assert_eq!(can(), [expected; 2]);
+        }
+        for grant in ["connect c.test", "write /bin"] {
+            machine
+                .runtime(&format!("allow --name one {grant}"))
+                .exits(2)
+                .says("profile");
+        }
+    });
+}
+
+#[test]
 fn a_mounted_secret_is_masked_but_not_one_that_the_user_could_not_read() {
     with_machine(&[], |machine| {
         let mut bundle = machine.bundle("one");

@@ -1,6 +1,7 @@
 //! The network as a workload sees it, against mock hosts.
 #![cfg(target_os = "linux")]
 
+mod asking;
 mod clients;
 mod credentials;
 mod decisions;

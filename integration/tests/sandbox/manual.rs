@@ -38,6 +38,7 @@ fn the_commands_of_each_page_run() {
         ("docs/files.md", "refused\nrefused"),
         ("docs/git.md", "refused"),
         ("docs/hosts.md", "nested"),
+        ("docs/lasting.md", "</html>"),
     ] {
         let script = blocks(&page(name), "sh").collect::<String>();
         let outcome = Scene::new(User::Ordinary).outside(&format!("set -e\n{script}"));

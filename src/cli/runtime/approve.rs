@@ -182,7 +182,11 @@ impl Desk {
                 printable(wider)
             )
         });
-        let choices = "  [o]nce   for this [r]un   [s]ave in the settings   [n]o";
+        let choices = if question.once_only {
+            "  [o]nce   [n]o"
+        } else {
+            "  [o]nce   for this [r]un   [s]ave in the settings   [n]o"
+        };
         super::print(format!(
             "\n{bold}{}{plain}\n{choices}\n{}> ",
             sentence(question),
@@ -228,13 +232,18 @@ impl Desk {
 }
 
 fn sentence(question: &Question) -> String {
-    let act = if question.access == Access::Connect {
-        "connect to".to_owned()
-    } else {
-        question.access.to_string()
+    let act = match question.access {
+        Access::Connect => "connect to".to_owned(),
+        Access::Request => "send".to_owned(),
+        other => other.to_string(),
     };
+    let reason = question
+        .reason
+        .as_ref()
+        .map(|reason| format!(" ({reason})"))
+        .unwrap_or_default();
     printable(&format!(
-        "{} wants to {act} {}",
+        "{} wants to {act} {}{reason}",
         question.program.as_deref().unwrap_or("A command"),
         question.target
     ))

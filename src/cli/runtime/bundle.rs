@@ -68,7 +68,8 @@ impl Bundle {
             let what = format!("the variable {}", name.display());
             text([name, value].join("=".as_ref()), &what)
         };
-        let covers = Planner::new(&policy.files, &context.cwd, None, true).stored(&policy.files);
+        let mount_plan =
+            Planner::new(&policy.files, &context.cwd, None, true).stored(&policy.files);
         let workload = Workload {
             args: self.command,
             env: variables.into_iter().map(pair).collect::<Result<_>>()?,
@@ -76,7 +77,7 @@ impl Bundle {
             uid: rustix::process::geteuid().as_raw(),
             gid: rustix::process::getegid().as_raw(),
         };
-        let spec = host_spec(&settings, &policy, &covers, workload, true)?;
+        let spec = host_spec(&settings, &policy, &mount_plan, workload, true)?;
         let json = serde_json::to_string_pretty(&spec)
             .with_context(|| format!("cannot put a path into {name}"))?;
         write_private(&file, &(json + "\n")).with_context(|| format!("cannot write {name}"))

@@ -28,6 +28,7 @@ pub fn run(source: &Source) -> Result<()> {
                 allow_read: entries(&layer.allow_read, key::ALLOW_READ),
                 allow_write: entries(&layer.allow_write, key::ALLOW_WRITE),
                 deny_write: entries(&layer.deny_write, key::DENY_WRITE),
+                ask_read: entries(&layer.deny_read, key::ASK_READ),
                 ..files.clone()
             };
         }

@@ -12,7 +12,7 @@ use srt_protocol::control::{Access, Description, Grant, Request};
 use srt_protocol::events::printable;
 use srt_workspace::{sources, trust};
 
-use super::running::Choice;
+use super::running::{Choice, NoneHere};
 
 #[derive(Debug, clap::Args)]
 pub struct Change {
@@ -72,7 +72,14 @@ impl Change {
 
 impl Allow {
     pub fn run(self, root: Option<&Path>) -> Result<()> {
-        let (mut sandbox, grant) = (self.change.sandbox.reach(root)?, self.change.grant()?);
+        let grant = self.change.grant()?;
+        let mut sandbox = match self.change.sandbox.reach(root) {
+            Err(error) if error.is::<NoneHere>() && self.save => return save_for_next_run(&grant),
+            Err(error) if error.is::<NoneHere>() => {
+                anyhow::bail!("{error}\nTo allow it from the next run on, add --save.")
+            }
+            reached => reached?,
+        };
         ensure!(
             !self.save || sandbox.description.settings_file.is_some(),
             "--save: {NO_FILE}"
@@ -84,6 +91,28 @@ impl Allow {
             Ok(())
         }
     }
+}
+
+/// Adds `grant` to the file that `srt` would use here.
+fn save_for_next_run(grant: &Grant) -> Result<()> {
+    let source = super::source::Source { settings: None };
+    let file = source
+        .file()
+        .context("--save: there are no settings to add it to; make them with `srt-runtime init`")?;
+    let text = |path: &Path| path.to_string_lossy().into_owned();
+    save(
+        &Description {
+            workspace: text(&source.context()?.cwd),
+            settings_file: Some(text(&file)),
+            ..Description::default()
+        },
+        grant,
+    )?;
+    eprintln!(
+        "No sandbox runs here. Saved in {}.",
+        printable(&text(&file))
+    );
+    Ok(())
 }
 
 const NO_FILE: &str = "the sandbox's settings did not come from a file";
@@ -119,7 +148,7 @@ pub fn save(sandbox: &Description, grant: &Grant) -> Result<()> {
             .inspect_err(|_| _ = fs::remove_file(&draft))?;
         was_trusted.map_or(Ok(()), |_| trust::trust(file, text.as_bytes()))
     };
-    save().with_context(|| format!("it is granted for this run, but cannot be saved in {name}"))
+    save().with_context(|| format!("cannot save the grant in {name}"))
 }
 
 fn addition(sandbox: &Description, grant: &Grant) -> Addition {
@@ -145,7 +174,7 @@ fn addition(sandbox: &Description, grant: &Grant) -> Addition {
     match grant.access {
         Access::Read => Addition::Read(entry),
         Access::Write => Addition::Write(entry),
-        Access::Connect => Addition::Host(grant.target.clone()),
+        Access::Connect | Access::Request => Addition::Host(grant.target.clone()),
         Access::Publish => Addition::Publish(grant.target.clone()),
     }
 }
@@ -166,6 +195,9 @@ fn verdict(text: &[u8], sandbox: &Description, grant: &Grant) -> Result<Verdict>
             (Access::Read, _) => policy.files.may_open_to_read(grant.target.as_ref()),
             (Access::Write, _) => policy.files.may_open_to_write(grant.target.as_ref()),
             (Access::Connect, Ok((host, Some(port)))) => policy.network.may_connect(&host, port),
+            (Access::Request, _) => {
+                anyhow::bail!("an ask rule names it, so the yes holds for this run alone")
+            }
             (Access::Connect, _) => listed(
                 settings.network.allowed_domains.contains(&grant.target)
                     && !settings.network.denied_domains.contains(&grant.target),

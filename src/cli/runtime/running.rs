@@ -95,6 +95,11 @@ impl List {
     }
 }
 
+/// No sandbox runs in this folder.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoneHere(String);
+
 impl Choice {
     /// Of nested workspaces the innermost counts.
     pub fn reach(&self, root: Option<&Path>) -> Result<Running> {
@@ -114,11 +119,12 @@ impl Choice {
             .collect();
         match near.len() {
             1 => Ok(near.remove(0)),
-            0 if others.is_empty() => bail!("no sandbox is running"),
-            0 => bail!(
+            0 if others.is_empty() => Err(NoneHere("no sandbox is running".to_owned()).into()),
+            0 => Err(NoneHere(format!(
                 "no sandbox has its workspace here; choose one with --name:\n{}",
                 table(&others).trim_end()
-            ),
+            ))
+            .into()),
             _ => bail!(
                 "several sandboxes have their workspace here; choose one with --name:\n{}",
                 table(&near).trim_end()

@@ -40,7 +40,7 @@ const MAX_MADE: usize = 50_000;
 type FileId = (u32, u32, u64, i64, u32);
 
 #[derive(Default)]
-pub struct Memory {
+pub struct FileState {
     /// The protected files and git folders that the workload made, each with the newest domain of
     /// that moment. All others count as older than the sandbox, even if the host made them since.
     made: HashMap<FileId, u64>,

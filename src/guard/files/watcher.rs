@@ -37,7 +37,7 @@ pub enum Notice<'a> {
 }
 
 #[derive(Default)]
-struct Watch {
+struct FolderWatch {
     /// Where it was last scanned as a folder.
     folder: Option<PathBuf>,
     /// The folders whose scans depend on each name.
@@ -50,7 +50,7 @@ struct Watch {
 pub struct Watcher {
     /// Made for the first scan, so a command that writes nothing has none.
     queue: Option<OwnedFd>,
-    watches: HashMap<i32, Watch>,
+    watches: HashMap<i32, FolderWatch>,
     weight: usize,
     visited: VecDeque<(i32, usize)>,
     visited_weight: usize,
@@ -144,7 +144,7 @@ impl Watcher {
     }
 }
 
-impl Watch {
+impl FolderWatch {
     fn report(&self, name: &OsStr, flags: ReadFlags, report: &mut impl FnMut(Notice<'_>)) {
         let is_folder = flags.contains(ReadFlags::ISDIR);
         let keys = [name, OsStr::new(ANY), OsStr::new(SUBFOLDERS)];

@@ -27,7 +27,7 @@ pub struct Registration {
     sources: Vec<OsString>,
     hidden: Vec<OsString>,
     private: Vec<OsString>,
-    git: git::Environment,
+    git: git::GitEnvironment,
     programs: Vec<OsString>,
     pub(super) relay: Vec<SocketAddr>,
     pub(super) watch: Watch,

@@ -24,7 +24,7 @@ use super::request::{DONE, Reply, Request};
 const MAX_ADDRESS: usize = 128;
 
 #[derive(Default)]
-pub struct Memory {
+pub struct SocketState {
     held: held::Held,
     bound: unix::Bound,
     pub listening: tcp::Listening,

@@ -51,11 +51,11 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         program.variable("HOME").map(PathBuf::from),
     );
     context.container = !bundle.is_host();
-    context.git = git::Environment::new(&context.cwd, context.home.as_deref(), |name| match bundle
-        .is_host()
-    {
-        true => std::env::var_os(name),
-        false => program.variable(name).map(Into::into),
+    context.git = git::GitEnvironment::new(&context.cwd, context.home.as_deref(), |name| {
+        match bundle.is_host() {
+            true => std::env::var_os(name),
+            false => program.variable(name).map(Into::into),
+        }
     });
     let has_file_rules = bundle.is_host() || layers.iter().any(|layer| layer.filesystem.is_some());
     let variables = variables::of(process);

@@ -4,6 +4,7 @@
 mod client;
 mod connection;
 mod registry;
+mod review;
 mod text;
 
 use std::fmt;
@@ -11,6 +12,7 @@ use std::fmt;
 pub use client::{Client, Error};
 pub use connection::{Connection, MAX_LINE, Sender, read_message};
 pub use registry::{Claim, FOLDER, MAX_NAME, Registry};
+pub use review::{About, Decision, HttpRequest, MAX_BODY, Purpose, Responded, Review};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 pub use text::Text;
@@ -50,6 +52,11 @@ pub enum Request {
         questions: bool,
     },
     Answer(Reply),
+    /// It has no outcome.
+    Decide {
+        id: u64,
+        decision: Decision,
+    },
     Close,
 }
 
@@ -78,6 +85,8 @@ pub enum Response {
         event: Box<Event>,
     },
     Question(Question),
+    Review(Box<Review>),
+    Responded(Responded),
     /// The question no longer waits.
     Settled {
         id: u64,
@@ -151,6 +160,8 @@ pub struct Create {
     pub environment: Option<Vec<(Text, Text)>>,
     /// What to ask this client about where no rule decides.
     pub asks: Vec<Access>,
+    /// This client decides on requests.
+    pub reviews: bool,
     /// It can only lower `resources.timeout`.
     pub timeout_ms: Option<u64>,
 }
@@ -204,6 +215,9 @@ pub enum Access {
     Connect,
     /// Making a port inside reachable from outside
     Publish,
+    /// Sending what a network rule asks about. It is answered, and not granted
+    #[value(skip)]
+    Request,
 }
 
 impl fmt::Display for Access {
@@ -233,12 +247,22 @@ pub struct Question {
     pub id: u64,
     /// The kind of act.
     pub access: Access,
-    /// An absolute path with no symlink in it, or `host:port`.
+    /// An absolute path with no symlink in it, `host:port`, or a method and a URL.
     pub target: String,
     /// A wider target that the owner may rather grant, such as the folder.
     pub wider: Option<String>,
     /// The program that tries it, when that is known.
     pub program: Option<String>,
+    /// What the rule that asks says about it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// Any yes counts as `once`.
+    #[serde(
+        default,
+        rename = "onceOnly",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub once_only: bool,
 }
 
 impl Question {
@@ -255,6 +279,8 @@ impl Question {
             target,
             wider,
             program,
+            reason: None,
+            once_only: false,
         }
     }
 

@@ -150,6 +150,13 @@ impl fmt::Display for Event {
             Some(fix) => write!(line, " ({}); to allow it, {fix}", self.rule)?,
             None => write!(line, " ({})", self.rule)?,
         }
+        if let Some(command) = self
+            .fix
+            .as_ref()
+            .and_then(|fix| fix.command(&self.target, self.container.as_deref()))
+        {
+            write!(line, ", or run: {command}")?;
+        }
         f.write_str(&printable(&line))
     }
 }

@@ -36,6 +36,27 @@ pub enum Action {
 }
 
 impl Fix {
+    /// The `srt-runtime allow` command that does the same for `target`, quoted for a shell.
+    pub(super) fn command(&self, target: &str, container: Option<&str>) -> Option<String> {
+        let access = match self.key.as_str() {
+            "filesystem.allowRead" => "read",
+            "filesystem.allowWrite" | "filesystem.denyWrite" | UNPROTECT => "write",
+            "network.allowedDomains" => "connect",
+            _ => return None,
+        };
+        let name = container.into_iter().flat_map(|id| ["--name", id]);
+        // What is escaped for the terminal would no longer be the same name.
+        let is_plain = !target.starts_with('-') && super::printable(target) == target;
+        shlex::try_join(
+            ["srt-runtime", "allow"]
+                .into_iter()
+                .chain(name)
+                .chain([access, target]),
+        )
+        .ok()
+        .filter(|_| is_plain)
+    }
+
     /// Nothing for the rules that no setting lifts.
     pub fn of(operation: Operation, target: &str, rule: &Rule) -> Option<Self> {
         use Action::{Add, Remove, Set};

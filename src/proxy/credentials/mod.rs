@@ -51,7 +51,7 @@ pub struct Sources<'a> {
     /// The folder in which the workload sees new files.
     pub folder: &'a Path,
     /// Whether an existing file can be covered by another.
-    pub covers: bool,
+    pub has_mounts: bool,
     /// The sandbox's own name, if it has a DNS listener.
     pub hostname: Option<&'a str>,
     /// Reads a file by the path that the workload would use.
@@ -97,7 +97,7 @@ pub fn prepare(sources: &Sources<'_>) -> Result<Prepared> {
         }
     }
     trust::arrange(sources, &mut prepared, &mut variables)?;
-    if let Some(hostname) = sources.hostname.filter(|_| sources.covers) {
+    if let Some(hostname) = sources.hostname.filter(|_| sources.has_mounts) {
         let files = crate::name_files::name_files(hostname, sources.read).into_iter();
         (prepared.files).extend(files.map(|(path, content)| Shown { path, content }));
     }
@@ -153,7 +153,7 @@ impl Prepared {
         for (layer, entry) in files::entries(sources.layers) {
             let request = Request::for_file(layer, entry);
             let path = sources.locate(&entry.path).context(request.place.clone())?;
-            if sources.covers {
+            if sources.has_mounts {
                 self.mask_file(&request, &path, sources.read, &mut contents)?;
             } else {
                 if (sources.read)(&path).is_ok() {

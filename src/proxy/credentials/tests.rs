@@ -8,7 +8,7 @@ use super::*;
 
 const REAL: &str = "real-token-value";
 
-fn try_prepare(layers: Value, value: &str, covers: bool) -> Result<Prepared> {
+fn try_prepare(layers: Value, value: &str, has_mounts: bool) -> Result<Prepared> {
     let variables = [("TOKEN", value), ("COPY", value)].map(|(n, v)| (n.into(), v.into()));
     prepare(&Sources {
         layers: &serde_json::from_value::<Vec<Settings>>(layers).unwrap(),
@@ -18,7 +18,7 @@ fn try_prepare(layers: Value, value: &str, covers: bool) -> Result<Prepared> {
         cwd: Path::new("/work"),
         home: Some(Path::new("/home")),
         folder: Path::new("/dev/srt"),
-        covers,
+        has_mounts,
         roots: &super::host_roots,
         hostname: None,
         read: &|path| match path.to_str() {

@@ -106,7 +106,7 @@ pub(super) fn arrange(
 /// with an empty environment looks only there.
 fn show(sources: &Sources<'_>, own: PathBuf, usual: &[&str], content: &[u8]) -> Vec<Shown> {
     let mut usual = usual.iter().map(PathBuf::from);
-    let usual = usual.find(|path| sources.covers && (sources.read)(path).is_ok());
+    let usual = usual.find(|path| sources.has_mounts && (sources.read)(path).is_ok());
     let shown = |path| Shown {
         path,
         content: content.to_vec(),

@@ -104,14 +104,14 @@ impl<'a> Question<'a> {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Hello {
+pub struct DeciderHello {
     t: String,
     proto: u32,
     pub allowed_domains: Vec<String>,
     pub denied_domains: Vec<String>,
 }
 
-impl Hello {
+impl DeciderHello {
     pub fn read(frame: &[u8]) -> Result<Self> {
         let hello: Self = object(frame)?;
         ensure!(

@@ -14,7 +14,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use config_translator::policy::network::{NetworkPolicy, Parent, Parents};
 use config_translator::settings::{Network, Settings};
-use frames::{Hello, ToDecider};
+use frames::{DeciderHello, ToDecider};
 use hyper::header::HeaderName;
 pub(crate) use link::{Decider, unavailable};
 use rustix::net::{AddressFamily, getsockname, sockopt};
@@ -103,7 +103,7 @@ impl Standalone {
         let greeting = async {
             to.write_all(&link::encode(&ToDecider::Hello { proto: 1 })?)
                 .await?;
-            Hello::read(&link::read_frame(&mut from).await?)
+            DeciderHello::read(&link::read_frame(&mut from).await?)
         };
         let hello = greeting.await.context("decider unavailable")?;
         let network = Network {
@@ -180,7 +180,7 @@ impl Listener {
                     .map(|(socket, _)| Stream::from(socket)),
                 Self::Unix(listener) => listener.accept().await.map(|(socket, _)| socket.into()),
             };
-            match (accepted, Client::new(member, None)) {
+            match (accepted, Client::new(member, None, 0)) {
                 (Ok(near), Ok(client)) => drop(spawn_local(http::serve_proxy(client, near))),
                 (Ok(near), Err(busy)) => drop(rustix::io::write(near.socket(), &busy.wire())),
                 (Err(error), _) if error.kind() == io::ErrorKind::InvalidInput => {

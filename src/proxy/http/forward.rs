@@ -18,7 +18,7 @@ use super::target::Target;
 use super::{Body, Sequel, Session, Unanswered, headers};
 use crate::credentials::Echoes;
 use crate::failure::{AMBIGUOUS_TARGET, Failure};
-use crate::permit::{ConnectionPermit, Usage};
+use crate::permit::ConnectionPermit;
 use crate::upstream;
 use crate::upstream::Far;
 
@@ -44,7 +44,20 @@ impl Session {
         let way = self.way_to(&target.place).await?;
         let (Way::Kept(Link { permit, .. }) | Way::Dialled(permit, _) | Way::Admitted(permit)) =
             &way;
-        let path = judge(permit, &target, &mut head, !body.is_end_stream())?;
+        let path = prepare(permit, &target, &mut head)?;
+        let access = headers::access(&head, !body.is_end_stream());
+        let observed = self
+            .examine(
+                super::reviewed::Examined {
+                    permit,
+                    target: &target,
+                    head: &mut head,
+                    body: &mut body,
+                    access,
+                },
+                &path,
+            )
+            .await?;
         if let Some(decider) = decider {
             Box::pin(self.consult(decider, &mut head, &mut body, &target)).await?;
         }
@@ -87,6 +100,9 @@ impl Session {
             return Err(Failure::upstream(message).into());
         }
         self.clean(&mut head, &echoes);
+        if let Some(id) = observed {
+            self.tell_response(id, &head);
+        }
         match switches {
             true => self.sequel.set(Some(Sequel::Upgraded(link))),
             false => self.link.set(Some(link)),
@@ -203,12 +219,11 @@ impl Session {
     }
 }
 
-/// Judges the request in the form in which it will be sent, and gives the path to send.
-fn judge(
+/// Puts the request into the form in which it is judged and sent, and gives the path to send.
+fn prepare(
     permit: &ConnectionPermit,
     target: &Target,
     head: &mut request::Parts,
-    has_body: bool,
 ) -> Result<String, Failure> {
     let policy = permit.client.gate().policy();
     if !headers::has_plain_coding(&head.headers) {
@@ -224,17 +239,16 @@ fn judge(
     if let Some(rule) = request_rule.filter(|_| headers::overrides_path(&head.headers)) {
         return Err(permit.refuse(rule));
     }
-    let sees_all = scrutiny.iter().any(|each| each.opaque_rule.is_some());
+    let sees_all = scrutiny
+        .iter()
+        .any(|each| each.opaque_rule.is_some() || each.filters);
     let upgrade = headers::upgrade(head, sees_all);
     headers::pass_on(&mut head.headers, upgrade);
     if sees_all {
         // Only announced trailers are sent on, and no rule would see them.
         head.headers.remove(TRAILER);
     }
-    let path = path_to_send(&policy, permit, target, head.uri.path())?;
-    let usage = Usage::Request(headers::access(head, has_body), RequestPath::new(&path));
-    permit.put_to(usage, Some(target.claim.clone()))?;
-    Ok(path)
+    path_to_send(&policy, permit, target, head.uri.path())
 }
 
 fn path_to_send(

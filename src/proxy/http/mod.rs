@@ -6,6 +6,7 @@ pub(crate) mod edits;
 mod forward;
 pub mod headers;
 mod link;
+mod reviewed;
 mod signing;
 mod target;
 

@@ -43,7 +43,7 @@ impl Needs {
         let injects = secrets.go_plainly_to(&permit.host, permit.port);
         Self {
             tls: scrutiny.tls.filter(|_| secrets.authority.is_some()),
-            plain_http: everything || scrutiny.strips_headers || injects,
+            plain_http: everything || scrutiny.strips_headers || scrutiny.filters || injects,
             everything,
         }
     }
@@ -96,10 +96,10 @@ pub async fn inspect(
             return None;
         }
         (Ok(_), protocol, _) => {
-            let judged = match protocol {
+            let judged = permit.ask_to_hide().await.and_then(|()| match protocol {
                 Some(Protocol::Tls) => permit.put_to(Usage::Opaque { web: true }, None),
                 _ => Ok(()),
-            };
+            });
             match judged {
                 Err(refusal) => refusal,
                 Ok(()) => {

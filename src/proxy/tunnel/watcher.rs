@@ -19,10 +19,10 @@ pub enum Protocol {
 }
 
 #[derive(Default)]
-pub struct Watcher(State);
+pub struct Watcher(Phase);
 
 #[derive(Default)]
-enum State {
+enum Phase {
     #[default]
     Silent,
     Greeting(Vec<u8>),
@@ -37,22 +37,22 @@ impl Watcher {
     /// Takes the next bytes, and says how many may pass: these, and perhaps some that follow.
     /// Those are then not to be fed.
     pub fn feed(&mut self, bytes: &[u8], judge: &mut Judge<'_>) -> Result<u64, Failure> {
-        if let State::Silent = self.0 {
+        if let Phase::Silent = self.0 {
             self.0 = match bytes.first() {
-                Some(hello::CHANGE_CIPHER..=hello::HANDSHAKE) => State::Greeting(Vec::new()),
-                _ => State::Text(Requests::default()),
+                Some(hello::CHANGE_CIPHER..=hello::HANDSHAKE) => Phase::Greeting(Vec::new()),
+                _ => Phase::Text(Requests::default()),
             };
         }
         match &mut self.0 {
-            State::Text(requests) => return requests.feed(bytes, judge),
-            State::Greeting(seen) => {
+            Phase::Text(requests) => return requests.feed(bytes, judge),
+            Phase::Greeting(seen) => {
                 seen.extend_from_slice(bytes);
                 self.0 = match hello::read(seen).map_err(Failure::bad_request)? {
                     hello::Progress::Incomplete => return Ok(bytes.len() as u64),
-                    hello::Progress::NotTls => State::Opaque,
+                    hello::Progress::NotTls => Phase::Opaque,
                     hello::Progress::Complete(Hello { name, offers_http }) => {
                         judge(name.as_deref())?;
-                        State::Encrypted { offers_http }
+                        Phase::Encrypted { offers_http }
                     }
                 };
             }
@@ -64,11 +64,11 @@ impl Watcher {
     /// What the client speaks, as far as one can tell yet.
     pub fn protocol(&self) -> Option<Protocol> {
         match &self.0 {
-            State::Silent => None,
-            State::Greeting(seen) if seen.len() < 6 && seen.get(1) != Some(&3) => None,
-            State::Greeting(_) | State::Encrypted { .. } => Some(Protocol::Tls),
-            State::Text(requests) => requests.protocol(),
-            State::Opaque => Some(Protocol::Other),
+            Phase::Silent => None,
+            Phase::Greeting(seen) if seen.len() < 6 && seen.get(1) != Some(&3) => None,
+            Phase::Greeting(_) | Phase::Encrypted { .. } => Some(Protocol::Tls),
+            Phase::Text(requests) => requests.protocol(),
+            Phase::Opaque => Some(Protocol::Other),
         }
     }
 
@@ -79,12 +79,12 @@ impl Watcher {
 
     /// Whether part of a hello is being kept.
     pub fn holds_bytes(&self) -> bool {
-        matches!(self.0, State::Greeting(_))
+        matches!(self.0, Phase::Greeting(_))
     }
 
     /// Whether the client would speak HTTP/1.1 inside its TLS.
     pub fn offers_http(&self) -> bool {
-        matches!(self.0, State::Encrypted { offers_http: true })
+        matches!(self.0, Phase::Encrypted { offers_http: true })
     }
 }
 

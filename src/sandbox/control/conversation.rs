@@ -100,6 +100,10 @@ impl Session {
                 Ok(None)
             }
             Request::Answer(reply) => self.answer(reply).map(done),
+            Request::Decide { id, decision } => {
+                self.settle_review(id, decision);
+                Ok(None)
+            }
             Request::Close => {
                 (self.backend()?.close)();
                 Ok(None)

@@ -6,6 +6,7 @@ mod commands;
 pub mod control_fd;
 mod conversation;
 mod questions;
+mod reviews;
 mod rules;
 
 use std::io;
@@ -38,6 +39,7 @@ pub struct Session {
     settings: Settings,
     audience: Arc<Audience>,
     questions: Questions,
+    reviews: Mutex<reviews::Reviews>,
     /// What the owner is asked about where no rule decides.
     asks: Vec<Access>,
     backend: OnceLock<Backend>,
@@ -73,6 +75,7 @@ impl Session {
             settings: settings.clone(),
             audience: Arc::new(Audience::new(recorder)),
             questions: Questions::default(),
+            reviews: Mutex::default(),
             asks,
             backend: OnceLock::new(),
             connections: AtomicUsize::new(0),
@@ -119,6 +122,7 @@ impl Session {
         let watcher = answers.then(|| self.questions.watch(connection.sender.clone(), true));
         let serve = move || {
             session.converse(connection);
+            session.lose_reviewer();
             watcher
                 .into_iter()
                 .for_each(|key| session.questions.unwatch(key));

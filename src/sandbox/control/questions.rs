@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use config_translator::policy::{Rule, Verdict};
-use srt_protocol::control::{Answer, Grant, Question, Reply, Response, Sender};
+use srt_protocol::control::{Access, Answer, Grant, Question, Reply, Response, Sender};
 use srt_protocol::events::{AuditRecord, Operation};
 
 use super::{Session, lock};
@@ -30,9 +30,11 @@ struct Board {
     /// Oldest first.
     open: Vec<Open>,
     count: u64,
-    watchers: Vec<Watcher>,
+    watchers: Vec<Subscriber>,
     /// What a person has said no to, so that a program which tries again does not ask again.
     refused: HashSet<Grant>,
+    /// The requests that have a lasting yes. No rule stands for those.
+    approved: HashSet<Grant>,
     has_clock: bool,
     /// The program that was to answer has gone.
     is_deserted: bool,
@@ -45,7 +47,7 @@ struct Open {
     is_shown: bool,
 }
 
-struct Watcher {
+struct Subscriber {
     key: u64,
     sender: Sender,
     is_owner: bool,
@@ -110,7 +112,7 @@ impl Questions {
         }
         board.count += 1;
         let key = board.count;
-        board.watchers.push(Watcher {
+        board.watchers.push(Subscriber {
             key,
             sender,
             is_owner,
@@ -156,10 +158,15 @@ impl Session {
         {
             return waiter(false);
         }
-        if let Some(open) = board
-            .open
-            .iter_mut()
-            .find(|open| open.question.grant(false) == asked)
+        if !question.once_only && board.approved.contains(&asked) {
+            return waiter(true);
+        }
+        // Two requests to one URL need not carry the same.
+        if !question.once_only
+            && let Some(open) = board
+                .open
+                .iter_mut()
+                .find(|open| open.question.grant(false) == asked)
         {
             return open.waiters.push(waiter);
         }
@@ -233,6 +240,11 @@ impl Session {
             },
         );
         let granted = match reply.answer {
+            Answer::Run | Answer::Save if grant.access == Access::Request => {
+                let approved = &mut lock(&self.questions.board).approved;
+                approved.extend((approved.len() < MAX_WAITING).then(|| grant.clone()));
+                Ok(())
+            }
             Answer::Run | Answer::Save => self.decide(&grant, true),
             Answer::Once | Answer::No => Ok(()),
         };

@@ -138,6 +138,7 @@ impl LiveRules {
             }
             Access::Connect => drop(HostSet::new(ALLOWED, std::slice::from_ref(&grant.target))?),
             Access::Publish => drop(ports(&grant.target)?),
+            Access::Request => bail!("a request is answered, and not granted"),
         }
         let mut next = current.clone();
         next.changes.retain(|(earlier, _)| *earlier != grant);
@@ -230,7 +231,7 @@ impl LiveRules {
                         .retain(|other| other.outside != ports.outside);
                     network.publish.extend(is_allowed.then_some(ports));
                 }
-                Access::Read | Access::Write => {}
+                Access::Read | Access::Write | Access::Request => {}
             }
         }
         let is_unchanged =

@@ -26,7 +26,7 @@ use super::network::{self, Layout};
 use super::notices::{ToInit, ToSidecar};
 use super::signals::Signals;
 use super::spawner::Handover;
-use super::workload::{self, Start};
+use super::workload::{self, WorkloadStart};
 use super::{descendants, namespaces, privileges, status, terminal, watcher};
 
 /// `spawner` is there if the sandbox takes later commands.
@@ -112,7 +112,7 @@ fn start<'a>(
         };
         spawner.take(entry, job, signals, descriptor_limit)?;
     }
-    let start = Start {
+    let start = WorkloadStart {
         job,
         signals,
         sidecar,

@@ -83,7 +83,7 @@ impl Plan {
             cwd: &context.cwd,
             home: context.home.as_deref(),
             folder: &places.own,
-            covers: site.has_mounts,
+            has_mounts: site.has_mounts,
             hostname: system.nodename().to_str().ok().filter(|_| site.has_dns),
             read: &|path| reader.read(path),
             roots: site.roots,

@@ -194,6 +194,7 @@ impl Sidecar {
             parents: run_options.parents.clone(),
             names: None,
             ask: session.asker(),
+            reviewer: Some(session.reviewer()),
         };
         let scratch = self
             .job

@@ -20,7 +20,7 @@ use super::signals::Signals;
 use super::{entry, privileges, status};
 
 /// What init hands down to the first command.
-pub struct Start<'a> {
+pub struct WorkloadStart<'a> {
     pub job: &'a Job,
     pub signals: &'a Signals,
     pub sidecar: &'a Channel,
@@ -31,7 +31,7 @@ pub struct Start<'a> {
 }
 
 /// Returns only to give the exit status of a failure.
-pub fn main(start: &Start<'_>) -> u8 {
+pub fn main(start: &WorkloadStart<'_>) -> u8 {
     if let Err(error) = confine(start).and_then(|()| let_go(start.signals, start.descriptor_limit))
     {
         let _ = start
@@ -76,7 +76,7 @@ pub fn let_go(signals: &Signals, descriptor_limit: Rlimit) -> Result<()> {
     signals.release()
 }
 
-fn confine(start: &Start<'_>) -> Result<()> {
+fn confine(start: &WorkloadStart<'_>) -> Result<()> {
     let job = start.job;
     // The guard reads the arguments of `execve`. No other process is in this Landlock domain yet.
     set_dumpable_behavior(DumpableBehavior::Dumpable)?;

@@ -13,7 +13,7 @@ pub struct Denial {
 }
 
 #[derive(Deserialize)]
-struct Entry {
+struct LogEntry {
     #[serde(rename = "eventMessage")]
     message: String,
     #[serde(rename = "processID")]
@@ -24,7 +24,7 @@ impl Denial {
     /// Reads `[N duplicate reports for ]Sandbox: PROGRAM(PID) deny(1) OPERATION TARGET\nTAG`.
     pub fn parse(line: &[u8], tag: &str) -> Option<Self> {
         // Any program can write to the log, but only the kernel is process 0.
-        let Entry {
+        let LogEntry {
             message,
             process: 0,
         } = serde_json::from_slice(line).ok()?

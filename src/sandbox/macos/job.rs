@@ -35,14 +35,14 @@ pub enum End {
     TimedOut,
 }
 
-pub struct Job {
+pub struct SeatbeltJob {
     /// The command, whose id is the group's too.
     leader: Pid,
     signals: mpsc::Receiver<i32>,
     terminal: Option<File>,
 }
 
-impl Job {
+impl SeatbeltJob {
     pub fn start(command: Command, sweeper: &Sweeper) -> io::Result<Self> {
         let mut caught = Signals::new(FORWARDED.iter().chain(&[SIGCHLD]))?;
         let (sender, signals) = mpsc::channel();
@@ -144,7 +144,7 @@ impl Job {
 }
 
 /// Whatever the command left running ends with it, as on Linux.
-impl Drop for Job {
+impl Drop for SeatbeltJob {
     fn drop(&mut self) {
         self.move_terminal(self.leader, getpgrp());
         self.signal(Signal::KILL);

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use denials::{Reader, Stream};
-use job::{End, Job};
+use job::{End, SeatbeltJob};
 use stage::Stage;
 use sweeper::Sweeper;
 
@@ -69,7 +69,7 @@ impl System {
         let proxy = stage.start_proxy(run_options, &session, claim)?;
         let log = self.follow_log(run_options, &stage, &sweeper);
 
-        let job = Job::start(self.confined(&stage, command), &sweeper);
+        let job = SeatbeltJob::start(self.confined(&stage, command), &sweeper);
         let job = job.with_context(|| format!("cannot start {}", self.sandbox_exec.display()))?;
         let limit = run_options.settings.resources.timeout;
         let end = job.wait(limit).context("cannot wait for the command")?;

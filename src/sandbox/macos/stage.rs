@@ -68,7 +68,7 @@ impl Stage {
             cwd: &context.cwd,
             home: context.home.as_deref(),
             folder: &run.folder,
-            covers: false,
+            has_mounts: false,
             hostname: None,
             read: &credentials::read_file,
             roots: &credentials::host_roots,
@@ -122,6 +122,7 @@ impl Stage {
         let options = Options {
             parents: run_options.parents.clone(),
             ask: session.asker(),
+            reviewer: Some(session.reviewer()),
             ..Options::default()
         };
         let mut proxy = Proxy::new(self.policy.network.clone(), options);

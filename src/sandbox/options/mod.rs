@@ -44,6 +44,8 @@ pub struct RunOptions {
     pub recorder: Recorder,
     /// What the owner is asked about where no rule decides.
     pub asks: Vec<Access>,
+    /// The client that has created the sandbox decides on requests.
+    reviews: bool,
     pub takes_commands: bool,
     pub idle_timeout: Option<Duration>,
     name: Option<String>,
@@ -116,6 +118,7 @@ impl RunOptions {
             } else {
                 create.asks
             },
+            reviews: create.reviews,
             takes_commands: command.is_empty() || flags.name.is_some(),
             idle_timeout: flags.idle_timeout,
             name: flags.name.clone(),
@@ -139,6 +142,7 @@ impl RunOptions {
             parents: Parents::from_variables(&std::env::vars_os().collect::<Vec<_>>()),
             logs: Vec::new(),
             asks: Vec::new(),
+            reviews: false,
             takes_commands: false,
             idle_timeout: None,
             name: None,
@@ -190,12 +194,16 @@ impl RunOptions {
             settings_file: self.settings_file.as_ref().map(text),
             ..Description::default()
         };
-        Session::new(
+        let session = Session::new(
             description,
             &self.settings,
             self.recorder.clone(),
             self.asks.clone(),
-        )
+        );
+        if let Some(owner) = self.to_owner.clone().filter(|_| self.reviews) {
+            session.review_by(owner);
+        }
+        session
     }
 
     pub fn has_owner(&self) -> bool {

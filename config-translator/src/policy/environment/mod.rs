@@ -45,12 +45,12 @@ pub struct Surroundings<'a> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Names {
+struct VariableNames {
     exact: BTreeSet<String>,
     globs: Vec<Glob>,
 }
 
-impl Names {
+impl VariableNames {
     fn add(&mut self, key: &'static str, entries: &[String]) -> Result<(), Error> {
         for entry in entries {
             if Glob::is_one(entry) {
@@ -71,8 +71,8 @@ impl Names {
 /// The environment rules of every layer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct EnvironmentPolicy {
-    allow_lists: Vec<Names>,
-    denied: Names,
+    allow_lists: Vec<VariableNames>,
+    denied: VariableNames,
     masked: BTreeSet<String>,
     set: BTreeMap<String, String>,
     safe_directories: Vec<String>,
@@ -95,7 +95,7 @@ impl EnvironmentPolicy {
             }
             policy.denied.add("environment.deny", &rules.deny)?;
             if let Some(entries) = &rules.allow {
-                let mut allowed = Names::default();
+                let mut allowed = VariableNames::default();
                 allowed.add("environment.allow", entries)?;
                 allowed.exact.extend(masked.iter().cloned());
                 policy.allow_lists.push(allowed);

@@ -59,24 +59,24 @@ pub fn protected_name(path: &Path) -> Option<&'static str> {
 }
 
 /// Built on first use, so a command that changes nothing does not pay for it.
-pub(super) static ROOT: LazyLock<Node> = LazyLock::new(|| {
-    let mut root = Node::default();
+pub(super) static ROOT: LazyLock<NameNode> = LazyLock::new(|| {
+    let mut root = NameNode::default();
     for name in protected_names() {
-        name.path().split('/').fold(&mut root, Node::add).name = Some(name);
+        name.path().split('/').fold(&mut root, NameNode::add).name = Some(name);
     }
     root
 });
 
 /// A protected name, or a folder on the way to one.
 #[derive(Debug, Default)]
-pub(super) struct Node {
+pub(super) struct NameNode {
     /// The last part, as the list spells it.
     pub part: &'static str,
     folded: Cow<'static, str>,
     pub name: Option<ProtectedName>,
     /// Both are sorted by `folded`.
-    literals: Vec<Node>,
-    wildcards: Vec<Node>,
+    literals: Vec<NameNode>,
+    wildcards: Vec<NameNode>,
 }
 
 /// Whether `part` fits `pattern`, which has one `*` at most.
@@ -89,7 +89,7 @@ pub(super) fn fits(pattern: &str, part: &str) -> bool {
     }
 }
 
-impl Node {
+impl NameNode {
     fn add(&mut self, part: &'static str) -> &mut Self {
         let folded = fold(OsStr::new(part));
         let list = match part.contains('*') {

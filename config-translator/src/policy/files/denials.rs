@@ -10,7 +10,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::copies::{could_be_copy, originals};
-use super::expand::{Match, Scanner, Sense, expand};
+use super::expand::{GlobScanner, Match, Sense, expand};
 use super::glob::Glob;
 use super::placement::Placed;
 use super::resolve::{Resolved, resolve};
@@ -107,9 +107,9 @@ impl Layer {
             .filter(|_| self.allow_read.naming(path).is_none())
     }
 
-    fn scanner(&self) -> Scanner {
+    fn scanner(&self) -> GlobScanner {
         let globs = self.deny_read.globs.iter().chain(&self.versions.globs);
-        Scanner::new(globs.cloned().collect(), Sense::Denies)
+        GlobScanner::new(globs.cloned().collect(), Sense::Denies)
     }
 
     fn expand_reads(&mut self, scanned: &mut Scanned) -> Result<(), Error> {
@@ -198,12 +198,12 @@ impl FilePolicy {
     }
 
     /// Finds what the read patterns of every layer match.
-    pub fn scanner(&self) -> Scanner {
+    pub fn scanner(&self) -> GlobScanner {
         let lists = self
             .layers
             .iter()
             .flat_map(|layer| [&layer.deny_read, &layer.versions]);
-        Scanner::new(
+        GlobScanner::new(
             lists.flat_map(|list| list.globs.iter().cloned()).collect(),
             Sense::Denies,
         )

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::catalog::{Node, ROOT};
+use super::catalog::{NameNode, ROOT};
 use super::layer::Layer;
 use super::names::fold;
 use super::resolve::{Resolved, resolve};
@@ -13,8 +13,8 @@ use crate::policy::{Rule, git};
 /// them, and says which are symlinks.
 pub(super) fn walk(
     folder: &Path,
-    node: &'static Node,
-    visit: &mut impl FnMut(&Path, &'static Node, bool),
+    node: &'static NameNode,
+    visit: &mut impl FnMut(&Path, &'static NameNode, bool),
 ) {
     /// A larger folder is asked for each name instead.
     const MAX_LISTED: usize = 4096;
@@ -49,7 +49,7 @@ pub(super) fn walk(
     }
 }
 
-fn names_beneath(folder: &Path, node: &'static Node) -> Vec<PathBuf> {
+fn names_beneath(folder: &Path, node: &'static NameNode) -> Vec<PathBuf> {
     let mut found = Vec::from_iter(node.name.map(|_| folder.to_owned()));
     walk(folder, node, &mut |path, node, _| {
         found.extend(node.name.map(|_| path.to_owned()));

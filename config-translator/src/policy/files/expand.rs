@@ -39,7 +39,7 @@ pub(super) fn expand(
     globs: Vec<(Glob, Rule)>,
     sense: Sense,
 ) -> Result<Vec<(Resolved, Rule)>, Error> {
-    let found = Scanner::new(globs, sense).walk(|_| {})?;
+    let found = GlobScanner::new(globs, sense).walk(|_| {})?;
     let resolved = |found: Match| (resolve(&found.path), found.rule);
     Ok(found.into_iter().map(resolved).collect())
 }
@@ -55,7 +55,7 @@ pub fn existing_matches(base: &Path, pattern: &str, rule: Rule) -> Result<Vec<Pa
 
 /// Searches folders for the matches of some patterns, one folder at a time.
 #[derive(Debug)]
-pub struct Scanner {
+pub struct GlobScanner {
     globs: Vec<(Glob, Rule)>,
     walk: Walk,
 }
@@ -83,7 +83,7 @@ fn searches(glob: &Glob, folder: &Path) -> bool {
     folder.starts_with(glob.base()) && glob.reaches_beneath(folder)
 }
 
-impl Scanner {
+impl GlobScanner {
     pub(super) fn new(globs: Vec<(Glob, Rule)>, sense: Sense) -> Self {
         let walk = Walk {
             sense,

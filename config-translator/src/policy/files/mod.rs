@@ -30,7 +30,7 @@ pub use copies::looks_temporary;
 pub(super) use denials::Denial;
 pub use denials::Scanned;
 pub use existing::{links_in, protected_behind_links, protected_in};
-pub use expand::{Match, Scanner, existing_matches};
+pub use expand::{GlobScanner, Match, existing_matches};
 pub(crate) use glob::class_ranges;
 pub use glob::{Glob, has_wildcard};
 pub use grants::{Changes, GRANTED, PathChange, REVOKED};
@@ -84,7 +84,7 @@ pub fn is_kernels(path: &Path) -> bool {
 pub struct FilePolicy {
     layers: Vec<Layer>,
     /// Of whoever started each sandbox.
-    git: Vec<git::Environment>,
+    git: Vec<git::GitEnvironment>,
 }
 
 impl FilePolicy {
@@ -243,7 +243,7 @@ impl FilePolicy {
     }
 
     /// Where the host's git looks for its configuration.
-    pub fn git_environments(&self) -> &[git::Environment] {
+    pub fn git_environments(&self) -> &[git::GitEnvironment] {
         &self.git
     }
 

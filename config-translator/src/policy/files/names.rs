@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use super::PROTECTED_NAME;
-use super::catalog::{Node, ProtectedName, ROOT};
+use super::catalog::{NameNode, ProtectedName, ROOT};
 use super::resolve::resolve;
 use super::set::{PathSet, fold_path};
 use super::sites::{Relocation, Site, Sites, relocations};
@@ -104,7 +104,7 @@ impl Names {
     }
 
     /// The names in force at or beneath `node`, each with its path from there.
-    fn beneath(&self, node: &Node, in_home: bool) -> Vec<(String, ProtectedName)> {
+    fn beneath(&self, node: &NameNode, in_home: bool) -> Vec<(String, ProtectedName)> {
         let mut names = node.names();
         names.retain(|(_, name)| self.holds(name, in_home, None));
         names
@@ -141,7 +141,7 @@ impl Names {
     /// `is_old` says so of the file or folder that bears it.
     pub(super) fn protecting(&self, path: &Path, is_old: &dyn Fn(&Path) -> bool) -> Option<Rule> {
         let folded = fold(path.as_os_str());
-        let holding = |node: &Node, in_home, rest: &str| {
+        let holding = |node: &NameNode, in_home, rest: &str| {
             let name = node.name?;
             let bearer = folded[..folded.len() - rest.len()].trim_end_matches('/');
             self.holds(&name, in_home, bearer.rsplit('/').next())

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::PROTECTED_NAME;
-use super::catalog::{Node, ROOT};
+use super::catalog::{NameNode, ROOT};
 use super::existing::{links_in, walk};
 use super::names::fold;
 use super::resolve::resolve;
@@ -51,7 +51,7 @@ pub(super) fn relocations(variable: impl Fn(&str) -> Option<OsString>) -> Vec<Re
 #[derive(Clone, Debug)]
 pub(super) struct Site {
     pub path: PathBuf,
-    pub node: &'static Node,
+    pub node: &'static NameNode,
     /// The home folder's names hold here too.
     pub in_home: bool,
 }
@@ -152,7 +152,11 @@ impl Sites {
     }
 
     /// Visits each node that the folded `path` passes from any site, with what is left of `path`.
-    pub fn descend<'p>(&self, path: &'p str, mut visit: impl FnMut(&Site, &'static Node, &'p str)) {
+    pub fn descend<'p>(
+        &self,
+        path: &'p str,
+        mut visit: impl FnMut(&Site, &'static NameNode, &'p str),
+    ) {
         let ends = path.match_indices('/').map(|(end, _)| end);
         for end in ends.chain([path.len()]) {
             let rest = path[end..].trim_start_matches('/');

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::config::{Entry, select};
-use super::keys::{Kind, Scope, boolean, kind};
+use super::keys::{KeyKind, Scope, boolean, kind};
 use super::url::remote_host;
 use crate::policy::network::HostName;
 
@@ -22,14 +22,14 @@ pub fn judge_change(old: &[u8], new: &[u8], scope: Scope) -> Result<Needs, Strin
     if old == new {
         return Ok(Needs::default());
     }
-    let matters = |entry: &Entry| entry.section == "remote" || kind(entry) != Kind::Harmless;
+    let matters = |entry: &Entry| entry.section == "remote" || kind(entry) != KeyKind::Harmless;
     let (old, new) = select(old, matters)
         .zip(select(new, matters))
         .ok_or("a malformed or oversized file")?;
     let known: HashSet<&Entry> = old.iter().collect();
     let added: Vec<&Entry> = new.iter().filter(|entry| !known.contains(entry)).collect();
     let fault = (added.iter().copied())
-        .find(|entry| kind(entry) == Kind::Other)
+        .find(|entry| kind(entry) == KeyKind::Other)
         .or_else(|| moved(&old, &new))
         .or_else(|| risked(&old, &new, &added, scope));
     fault.map_or_else(|| needs(&added), |entry| Err(entry.key()))
@@ -37,7 +37,7 @@ pub fn judge_change(old: &[u8], new: &[u8], scope: Scope) -> Result<Needs, Strin
 
 /// The order of the fixed entries matters too, since the last value of a key wins.
 fn moved<'a>(old: &'a [Entry], new: &'a [Entry]) -> Option<&'a Entry> {
-    let other = |entry: &&Entry| kind(entry) == Kind::Other;
+    let other = |entry: &&Entry| kind(entry) == KeyKind::Other;
     let (mut before, mut after) = (old.iter().filter(other), new.iter().filter(other));
     before
         .find(|entry| after.next() != Some(entry))
@@ -69,7 +69,7 @@ fn risked<'a>(
     widest: Scope,
 ) -> Option<&'a Entry> {
     let is_bare = |entries: &[Entry]| {
-        let last = entries.iter().rfind(|entry| kind(entry) == Kind::Bare);
+        let last = entries.iter().rfind(|entry| kind(entry) == KeyKind::Bare);
         last.and_then(boolean) == Some(true)
     };
     let scope = widest.min(if is_bare(new) {
@@ -78,7 +78,7 @@ fn risked<'a>(
         Scope::New
     });
     let exceeds =
-        |entry: &Entry, scope| matches!(kind(entry), Kind::Risky(needed) if needed > scope);
+        |entry: &Entry, scope| matches!(kind(entry), KeyKind::Risky(needed) if needed > scope);
     let (before, after) = (in_effect(old), in_effect(new));
     let loses_bare = is_bare(old) && !is_bare(new);
     let gained = new
@@ -90,7 +90,7 @@ fn risked<'a>(
         });
 
     let remotes: HashSet<_> = new.iter().filter_map(remote).collect();
-    let is_safeguard = |entry: &&Entry| kind(entry) == Kind::Safeguard;
+    let is_safeguard = |entry: &&Entry| kind(entry) == KeyKind::Safeguard;
     let identity = |entry: &Entry| {
         (
             entry.key(),
@@ -118,7 +118,7 @@ fn risked<'a>(
     let forcing: HashSet<_> = forcing.copied().filter_map(remote).collect();
     let redirected = added.iter().copied().find(|entry| {
         let name = remote(entry).or(entry.value.as_deref());
-        kind(entry) == Kind::Url && name.is_some_and(|name| forcing.contains(name))
+        kind(entry) == KeyKind::Url && name.is_some_and(|name| forcing.contains(name))
     });
     gained.or(lost).or(redirected)
 }
@@ -127,10 +127,10 @@ fn needs(added: &[&Entry]) -> Result<Needs, String> {
     let mut needs = Needs::default();
     for entry in added {
         let value = entry.value.as_deref().unwrap_or_default();
-        if kind(entry) == Kind::Worktree {
+        if kind(entry) == KeyKind::Worktree {
             needs.worktrees.push((entry.key(), value.to_vec()));
         }
-        let url = (kind(entry) == Kind::Url).then_some(value);
+        let url = (kind(entry) == KeyKind::Url).then_some(value);
         // A promisor remote with no URL is fetched from by its name.
         for url in url.into_iter().chain(remote(entry)) {
             let host = str::from_utf8(url)

@@ -24,7 +24,7 @@ const VARIABLES: [&str; 9] = [
 
 /// What one user's variables tell git. Making one reads no file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Environment {
+pub struct GitEnvironment {
     cwd: OsString,
     home: Option<OsString>,
     variables: Vec<(String, OsString)>,
@@ -32,7 +32,7 @@ pub struct Environment {
     parameters: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-impl Environment {
+impl GitEnvironment {
     /// For a process in `cwd` with these variables.
     pub fn new(cwd: &Path, home: Option<&Path>, get: impl Fn(&str) -> Option<OsString>) -> Self {
         let bytes = |name: &str| get(name).map(OsString::into_encoded_bytes);

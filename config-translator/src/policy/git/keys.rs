@@ -61,7 +61,7 @@ pub enum Scope {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum KeyKind {
     Harmless,
     Url,
     Worktree,
@@ -84,15 +84,15 @@ pub(super) fn boolean(entry: &Entry) -> Option<bool> {
     }
 }
 
-pub(super) fn kind(entry: &Entry) -> Kind {
+pub(super) fn kind(entry: &Entry) -> KeyKind {
     let value = entry.value.as_deref().unwrap_or_default();
     let scope = match entry.subsection {
         Some(_) => format!("{:.16}.*", entry.section),
         None => format!("{:.16}", entry.section),
     };
     let safe_if = |safe, otherwise| match boolean(entry) == Some(safe) {
-        true => Kind::Safeguard,
-        false => Kind::Risky(otherwise),
+        true => KeyKind::Safeguard,
+        false => KeyKind::Risky(otherwise),
     };
     match (scope.as_str(), entry.name.as_str()) {
         // Wherever git takes a remote's name, it takes a URL too.
@@ -100,9 +100,9 @@ pub(super) fn kind(entry: &Entry) -> Kind {
         | ("submodule.*", "url")
         | ("branch.*", "remote" | "pushremote")
         | ("extensions", "partialclone")
-        | ("remote", "pushdefault") => Kind::Url,
-        ("core", "worktree") => Kind::Worktree,
-        ("core", "bare") => Kind::Bare,
+        | ("remote", "pushdefault") => KeyKind::Url,
+        ("core", "worktree") => KeyKind::Worktree,
+        ("core", "bare") => KeyKind::Bare,
         ("remote.*", "fetch") => fetch_refspec(value),
         ("remote.*", "push") => push_refspec(value),
         // These delete a remote's branches, or the user's own tags.
@@ -114,30 +114,38 @@ pub(super) fn kind(entry: &Entry) -> Kind {
         | ("gc" | "maintenance", "auto")
         | ("rebase", "updaterefs")
         | ("submodule", "recurse") => safe_if(false, Scope::New),
-        ("core", "logallrefupdates") if value == b"always" => Kind::Safeguard,
-        ("receive", "denycurrentbranch") if value == b"refuse" => Kind::Safeguard,
+        ("core", "logallrefupdates") if value == b"always" => KeyKind::Safeguard,
+        ("receive", "denycurrentbranch") if value == b"refuse" => KeyKind::Safeguard,
         ("core", "logallrefupdates")
         | ("extensions", "preciousobjects")
         | ("receive", "denycurrentbranch" | "denynonfastforwards") => safe_if(true, Scope::New),
         // Signing runs the user's own program, with a key that may be named by its file.
-        ("commit" | "tag", "gpgsign") if boolean(entry) == Some(false) => Kind::Harmless,
-        ("commit" | "tag", "gpgsign") | ("user", "signingkey") => Kind::Risky(Scope::New),
+        ("commit" | "tag", "gpgsign") if boolean(entry) == Some(false) => KeyKind::Harmless,
+        ("commit" | "tag", "gpgsign") | ("user", "signingkey") => KeyKind::Risky(Scope::New),
         // `git init` sets these. Later they would open the repository to other users, or mislead
         // the checks that keep a checkout from overwriting files.
-        ("core", "ignorecase" | "sharedrepository" | "symlinks") => Kind::Risky(Scope::New),
+        ("core", "ignorecase" | "sharedrepository" | "symlinks") => KeyKind::Risky(Scope::New),
         // With it, a push that is forced for one branch is forced for all.
-        ("push", "default") if value == b"matching" => Kind::Risky(Scope::Mirror),
+        ("push", "default") if value == b"matching" => KeyKind::Risky(Scope::Mirror),
         // It starts the editor.
-        ("pull" | "branch.*", "rebase") if value.starts_with(b"i") => Kind::Risky(Scope::Nowhere),
-        ("core", "fsmonitor") if value == b"false" => Kind::Harmless,
-        ("branch.*", "mergeoptions") => Kind::Other,
-        ("submodule.*", "update") if !value.starts_with(b"!") => Kind::Harmless,
-        ("extensions", "refstorage") if matches!(value, b"files" | b"reftable") => Kind::Harmless,
+        ("pull" | "branch.*", "rebase") if value.starts_with(b"i") => {
+            KeyKind::Risky(Scope::Nowhere)
+        }
+        ("core", "fsmonitor") if value == b"false" => KeyKind::Harmless,
+        ("branch.*", "mergeoptions") => KeyKind::Other,
+        ("submodule.*", "update") if !value.starts_with(b"!") => KeyKind::Harmless,
+        ("extensions", "refstorage") if matches!(value, b"files" | b"reftable") => {
+            KeyKind::Harmless
+        }
         (scope, name) => {
             let names = HARMLESS.iter().find(|(own, _)| *own == scope);
             let listed = names
                 .is_some_and(|(_, names)| names.split(' ').any(|own| own == name || own == "*"));
-            if listed { Kind::Harmless } else { Kind::Other }
+            if listed {
+                KeyKind::Harmless
+            } else {
+                KeyKind::Other
+            }
         }
     }
 }
@@ -151,23 +159,25 @@ fn sides(refspec: &[u8]) -> (&[u8], &[u8]) {
 }
 
 /// Even without `+`, a fetch that prunes deletes what its destination matches.
-fn fetch_refspec(refspec: &[u8]) -> Kind {
+fn fetch_refspec(refspec: &[u8]) -> KeyKind {
     match sides(refspec) {
-        ([b'^', ..], b"") => Kind::Safeguard,
-        (_, to) if to.is_empty() || to.starts_with(b"refs/remotes/") => Kind::Harmless,
+        ([b'^', ..], b"") => KeyKind::Safeguard,
+        (_, to) if to.is_empty() || to.starts_with(b"refs/remotes/") => KeyKind::Harmless,
         // As a shallow clone of a tag writes.
-        (_, to) if to.starts_with(b"refs/tags/") && !to.contains(&b'*') => Kind::Risky(Scope::New),
-        _ => Kind::Risky(Scope::Mirror),
+        (_, to) if to.starts_with(b"refs/tags/") && !to.contains(&b'*') => {
+            KeyKind::Risky(Scope::New)
+        }
+        _ => KeyKind::Risky(Scope::Mirror),
     }
 }
 
 /// A `+` forces. An empty source deletes, and so does an object id of zeros.
-fn push_refspec(refspec: &[u8]) -> Kind {
+fn push_refspec(refspec: &[u8]) -> KeyKind {
     match sides(refspec).0 {
-        [b'^', ..] => Kind::Safeguard,
+        [b'^', ..] => KeyKind::Safeguard,
         from if from == b"HEAD" || (from.starts_with(b"refs/") && !from.contains(&b':')) => {
-            Kind::Harmless
+            KeyKind::Harmless
         }
-        _ => Kind::Risky(Scope::Nowhere),
+        _ => KeyKind::Risky(Scope::Nowhere),
     }
 }

@@ -16,7 +16,7 @@ use std::path::Path;
 pub use cache::{PathCache, weight};
 pub use config::{Entry, MAX_CONFIG_BYTES, parse};
 pub use edit::{Needs, judge_change};
-pub use environment::Environment;
+pub use environment::GitEnvironment;
 pub use keys::Scope;
 pub use repository::{
     BULK, gitfile_path, holds_submodules, is_complete, is_git_folder, is_submodules,

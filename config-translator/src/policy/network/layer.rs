@@ -29,7 +29,7 @@ pub struct TlsLimits {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Layer {
+pub(super) struct NetworkLayer {
     pub allowed: HostSet,
     denied: HostSet,
     denied_resolved: HostSet,
@@ -39,13 +39,14 @@ pub(super) struct Layer {
     /// The limits of TLS termination, and the hosts left out of it.
     pub tls: Option<(TlsLimits, HostSet)>,
     pub refuse_opaque: bool,
+    pub filters: bool,
     pub require_host_match: bool,
     pub ambiguous: AmbiguousTarget,
     pub plaintext_header_set: bool,
     pub sigv4: crate::settings::Sigv4,
 }
 
-impl Layer {
+impl NetworkLayer {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         let network = &settings.network;
         let mut allowed = HostSet::new(ALLOWED, &network.allowed_domains)?;
@@ -89,6 +90,7 @@ impl Layer {
             requests: RequestRules::new(network)?,
             strict: network.strict_allowlist,
             tls: tls.transpose()?,
+            filters: network.filter_request,
             refuse_opaque: network.refuse_opaque_tunnels,
             require_host_match: network.require_host_match,
             ambiguous: network.ambiguous_request_target,
@@ -157,6 +159,14 @@ impl Layer {
     pub fn may_resolve(&self, host: &HostName) -> Verdict {
         if let Some(denial) = self.denied.on(host).find(|entry| entry.port.is_none()) {
             return Verdict::deny(denial.rule.clone());
+        }
+        // A host that is asked about needs an address to be asked at.
+        if let Some(rule) = [0, 80, 443]
+            .iter()
+            .filter_map(|port| self.requests.closing(host, *port))
+            .find(|rule| rule.key == super::ASK_READ)
+        {
+            return Verdict::allow(rule.clone());
         }
         let mut verdict = Verdict::deny(Rule::bare(ALLOWED));
         for entry in self.allowing(host) {
@@ -246,7 +256,7 @@ impl Layer {
 /// What to tell about a mask without `injectHosts`, unless at most one host is allowed.
 fn ambiguous_recipients(network: &Network) -> Option<String> {
     let granted = network.allow_read.iter().chain(&network.allow_write);
-    let granted = granted.filter_map(|entry| Some(split_path(entry).ok()?.0));
+    let granted = granted.filter_map(|entry| Some(split_path(entry.path.as_ref()?).ok()?.0));
     let entries = network.allowed_domains.iter().map(String::as_str);
     let (mut single, mut wide) = (BTreeMap::new(), false);
     for entry in entries.chain(granted) {

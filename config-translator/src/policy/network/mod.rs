@@ -1,6 +1,7 @@
 //! Which hosts a workload may reach, and what it may ask of them.
 
 mod addresses;
+mod consent;
 pub(super) mod glob;
 mod host;
 mod layer;
@@ -17,13 +18,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use addresses::SPECIAL_ADDRESS;
+pub use consent::{Consent, Objection};
 pub use host::{BadHost, HostName};
-use layer::Layer;
+use layer::NetworkLayer;
 pub use layer::TlsLimits;
 pub use parent::{Parent, ParentProtocol, Parents, Traffic};
 pub use path::RequestPath;
 pub use patterns::HostSet;
-pub use requests::Access;
+pub use requests::{ASK_READ, Access};
 
 use super::{Rule, Verdict};
 use crate::settings::{AmbiguousTarget, Publish, Settings, Sigv4, Unsignable, shortened};
@@ -66,6 +68,8 @@ pub struct Scrutiny {
     pub opaque_rule: Option<Rule>,
     /// Response headers are to be removed.
     pub strips_headers: bool,
+    /// The owner decides on each request that can be seen.
+    pub filters: bool,
     /// TLS is to be opened, within these limits.
     pub tls: Option<TlsLimits>,
     /// The Host header and the TLS server name must be the connection's own.
@@ -78,7 +82,7 @@ pub struct NetworkPolicy(Arc<Rules>);
 
 #[derive(Debug, Default, PartialEq, Eq)]
 struct Rules {
-    layers: Vec<Layer>,
+    layers: Vec<NetworkLayer>,
     parents: Parents,
     published: Vec<Publish>,
     stripped: BTreeSet<String>,
@@ -103,7 +107,7 @@ impl NetworkPolicy {
             rules
                 .stripped
                 .extend(stripped.map(|name| fold_header(name)));
-            rules.layers.push(Layer::new(settings)?);
+            rules.layers.push(NetworkLayer::new(settings)?);
         }
         Ok(Self(Arc::new(rules)))
     }
@@ -159,10 +163,8 @@ impl NetworkPolicy {
         access: Access,
         path: &RequestPath,
     ) -> Result<(), Rule> {
-        let layers = self.0.layers.iter();
-        let mut verdicts = layers.filter_map(|l| l.requests.judge(host, port, access, path));
-        let refusal = verdicts.find(|verdict| !verdict.allowed);
-        refusal.map_or(Ok(()), |verdict| Err(verdict.rule))
+        self.examine_request(host, port, access, path, &Consent::default())
+            .map_err(Objection::into_rule)
     }
 
     /// What the proxy has to see of a connection to `host`.
@@ -181,6 +183,7 @@ impl NetworkPolicy {
         Scrutiny {
             request_rule: request_rule.cloned(),
             opaque_rule: request_rule.cloned().or(opaque),
+            filters: layers().any(|layer| layer.filters),
             strips_headers: !self.0.stripped.is_empty() && !excluded,
             tls,
             require_host_match: layers().any(|layer| layer.require_host_match),
@@ -193,6 +196,7 @@ impl NetworkPolicy {
             let mut layers = self.0.layers.iter().filter(|l| l.ambiguous == choice);
             layers.any(|layer| {
                 choice == AmbiguousTarget::Normalize
+                    || layer.filters
                     || layer.requests.needing_sight(host, port).is_some()
             })
         };
@@ -254,8 +258,14 @@ impl NetworkPolicy {
     }
 
     /// A denial by name outranks a host that is merely unlisted, which a callback could let through.
-    fn every_layer(&self, judge: impl Fn(&Layer) -> Verdict) -> Verdict {
-        let rank = |verdict: &Verdict| (verdict.allowed, verdict.rule == UNLISTED);
+    fn every_layer(&self, judge: impl Fn(&NetworkLayer) -> Verdict) -> Verdict {
+        let rank = |verdict: &Verdict| {
+            (
+                verdict.allowed,
+                verdict.rule.key == ASK_READ,
+                verdict.rule == UNLISTED,
+            )
+        };
         let verdicts = self.0.layers.iter().rev().map(judge);
         verdicts.min_by_key(rank).unwrap_or(Verdict::deny(UNLISTED))
     }

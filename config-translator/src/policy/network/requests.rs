@@ -1,8 +1,10 @@
-//! One layer's rules on requests: `allowRead`, `allowWrite`, `denyRead` and `denyWrite`.
+//! One layer's rules on requests: its allow, ask and deny lists.
 
 use std::cell::LazyCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+
+use serde_json::Value;
 
 use super::Error;
 use super::glob::Glob;
@@ -10,10 +12,13 @@ use super::host::{HostName, split_port};
 use super::path::{Readings, RequestPath};
 use super::patterns::{HostSet, Hosts, Pattern};
 use crate::policy::{Rule, Verdict};
-use crate::settings::{Network, Restriction};
+use crate::settings::{Network, RequestGrant, Restriction, YesLasts};
 
 const ALLOW_READ: &str = "network.allowRead";
 const ALLOW_WRITE: &str = "network.allowWrite";
+/// The keys whose entries leave a request to the owner.
+pub const ASK_READ: &str = "network.askRead";
+pub(super) const ASK_WRITE: &str = "network.askWrite";
 const DENY_READ: &str = "network.denyRead";
 const DENY_WRITE: &str = "network.denyWrite";
 
@@ -32,11 +37,59 @@ struct Grants {
     hosts: HostSet,
     /// The path of each entry that has one.
     paths: HashMap<Arc<str>, Readings<Glob>>,
+    /// Those under which each entry counts. One that has none is not listed.
+    conditions: HashMap<(&'static str, Arc<str>), Vec<Value>>,
+    /// Conditions that have no entry.
+    anywhere: Vec<Value>,
+}
+
+/// Says whether a rule's `when` holds of the request.
+pub(super) type Holds<'a> = &'a dyn Fn(&Rule, &Value) -> bool;
+
+/// One entry of [`Grants`].
+struct Grant<'a> {
+    rule: &'a Rule,
+    path: Option<&'a Readings<Glob>>,
+    conditions: Option<&'a Vec<Value>>,
+}
+
+impl Grant<'_> {
+    fn is_whole(&self) -> bool {
+        self.path.is_none() && self.conditions.is_none()
+    }
+
+    /// A path that cannot be read plainly is granted only along with its whole host.
+    fn covers(&self, plain: Option<&Readings>, holds: Holds<'_>) -> bool {
+        let on_path = |globs: &Readings<Glob>| {
+            plain.is_some_and(|plain| {
+                globs.split.matches(&plain.split) && globs.joined.matches(&plain.joined)
+            })
+        };
+        self.path.is_none_or(on_path)
+            && self
+                .conditions
+                .is_none_or(|all| all.iter().any(|when| holds(self.rule, when)))
+    }
 }
 
 impl Grants {
-    fn add(&mut self, key: &'static str, entries: &[String]) -> Result<(), Error> {
-        for entry in entries {
+    fn add(&mut self, key: &'static str, grants: &[RequestGrant]) -> Result<(), Error> {
+        let always: HashSet<_> = grants
+            .iter()
+            .filter(|grant| grant.when.is_none())
+            .map(|grant| &grant.path)
+            .collect();
+        for RequestGrant { path, when } in grants {
+            let Some(entry) = path else {
+                self.anywhere.extend(when.clone());
+                continue;
+            };
+            if !always.contains(path) {
+                self.conditions
+                    .entry((key, entry.as_str().into()))
+                    .or_default()
+                    .extend(when.clone());
+            }
             let refuse = |problem| Error::new(key, entry, problem);
             let (host, path) = split_path(entry).map_err(refuse)?;
             let mut pattern = Pattern::parse(key, host).map_err(|error| refuse(error.problem))?;
@@ -54,27 +107,17 @@ impl Grants {
         Ok(())
     }
 
-    fn on(
-        &self,
-        host: &HostName,
-        port: u16,
-    ) -> impl Iterator<Item = (&Rule, Option<&Readings<Glob>>)> {
+    fn on(&self, host: &HostName, port: u16) -> impl Iterator<Item = Grant<'_>> {
         let patterns = self.hosts.on(host).filter(move |p| p.covers_port(port));
         patterns.map(|Pattern { rule, .. }| {
-            let path = rule.entry.as_ref().and_then(|entry| self.paths.get(entry));
-            (rule, path)
+            let entry = rule.entry.as_ref();
+            Grant {
+                rule,
+                path: entry.and_then(|entry| self.paths.get(entry)),
+                conditions: entry.and_then(|entry| self.conditions.get(&(rule.key, entry.clone()))),
+            }
         })
     }
-}
-
-/// A path that cannot be read plainly is granted only along with its whole host.
-fn granted(globs: Option<&Readings<Glob>>, plain: Option<&Readings>) -> bool {
-    globs.is_none_or(|globs| {
-        let both = |plain: &Readings| {
-            globs.split.matches(&plain.split) && globs.joined.matches(&plain.joined)
-        };
-        plain.is_some_and(both)
-    })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -90,6 +133,8 @@ struct Denial {
     path: Option<Glob>,
     unless: Arc<Grants>,
     reason: Option<String>,
+    when: Option<Value>,
+    yes_lasts: Option<YesLasts>,
 }
 
 impl Denial {
@@ -112,6 +157,8 @@ impl Denial {
                 path: glob.transpose()?,
                 unless: Arc::clone(&unless),
                 reason: restriction.reason.clone(),
+                when: restriction.when.clone(),
+                yes_lasts: restriction.yes_lasts,
             })
         };
         let entries = restriction.paths.iter();
@@ -127,7 +174,22 @@ impl Denial {
                 own.is_none_or(|own| own == port) && glob.matches(&host.to_string())
             }
         };
-        named && !self.unless.on(host, port).any(|(_, path)| path.is_none())
+        named && !self.unless.on(host, port).any(|grant| grant.is_whole())
+    }
+
+    /// Whether it covers every request to this host.
+    fn is_total(&self, host: &HostName, port: u16) -> bool {
+        [DENY_READ, ASK_READ].contains(&self.rule.key)
+            && self.path.is_none()
+            && self.when.is_none()
+            && self.unless.anywhere.is_empty()
+            && self.is_on(host, port)
+            && self.unless.on(host, port).next().is_none()
+    }
+
+    /// One that asks about a whole host does so once, for the connection.
+    fn judges_requests(&self, host: &HostName, port: u16) -> bool {
+        self.is_on(host, port) && !(self.rule.key == ASK_READ && self.is_total(host, port))
     }
 }
 
@@ -181,6 +243,8 @@ impl RequestRules {
         for (key, list) in [
             (DENY_READ, &network.deny_read),
             (DENY_WRITE, &network.deny_write),
+            (ASK_READ, &network.ask_read),
+            (ASK_WRITE, &network.ask_write),
         ] {
             for restriction in list {
                 rules.denials.extend(Denial::list(key, restriction)?);
@@ -194,25 +258,26 @@ impl RequestRules {
         &self.grants.hosts
     }
 
-    /// The denial that leaves no request to this host.
+    /// The denial that leaves no request to this host, or else the rule that asks about all of them.
     pub fn closing(&self, host: &HostName, port: u16) -> Option<&Rule> {
-        let total = |denial: &&Denial| {
-            denial.rule.key == DENY_READ
-                && denial.path.is_none()
-                && denial.is_on(host, port)
-                && denial.unless.on(host, port).next().is_none()
-        };
-        self.denials.iter().find(total).map(|denial| &denial.rule)
+        self.denials
+            .iter()
+            .find(|denial| denial.is_total(host, port))
+            .map(|denial| &denial.rule)
     }
 
     /// A rule that lets some requests to this host through and not others.
     pub fn needing_sight(&self, host: &HostName, port: u16) -> Option<&Rule> {
-        if let Some(denial) = self.denials.iter().find(|denial| denial.is_on(host, port)) {
+        if let Some(denial) = self
+            .denials
+            .iter()
+            .find(|denial| denial.judges_requests(host, port))
+        {
             return Some(&denial.rule);
         }
         let mut grants = self.grants.on(host, port).peekable();
-        let (first, _) = *grants.peek()?;
-        let whole = grants.any(|(rule, path)| rule.key == ALLOW_WRITE && path.is_none());
+        let first = grants.peek()?.rule;
+        let whole = grants.any(|grant| grant.rule.key == ALLOW_WRITE && grant.is_whole());
         (!whole).then_some(first)
     }
 
@@ -223,6 +288,7 @@ impl RequestRules {
         port: u16,
         access: Access,
         path: &RequestPath,
+        holds: Holds<'_>,
     ) -> Option<Verdict> {
         let plain = LazyCell::new(|| path.plain());
         let applies = |denial: &&Denial| {
@@ -231,24 +297,41 @@ impl RequestRules {
                     .as_ref()
                     .is_none_or(|plain| glob.matches(&plain.split))
             };
-            (denial.rule.key == DENY_READ || access == Access::Write)
-                && denial.is_on(host, port)
+            ([DENY_READ, ASK_READ].contains(&denial.rule.key) || access == Access::Write)
+                && denial.judges_requests(host, port)
                 && denial.path.as_ref().is_none_or(on_path)
-                && !(denial.unless.on(host, port)).any(|(_, glob)| granted(glob, plain.as_ref()))
+                && denial
+                    .when
+                    .as_ref()
+                    .is_none_or(|when| holds(&denial.rule, when))
+                && !(denial.unless.on(host, port)).any(|grant| grant.covers(plain.as_ref(), holds))
+                && !denial
+                    .unless
+                    .anywhere
+                    .iter()
+                    .any(|when| holds(&denial.rule, when))
         };
         if let Some(denial) = self.denials.iter().find(applies) {
             return Some(Verdict::deny(denial.rule.clone()));
         }
         let mut grants = self.grants.on(host, port).peekable();
         grants.peek()?;
-        let grant = grants.find(|(rule, glob)| {
-            (rule.key == ALLOW_WRITE || access == Access::Read) && granted(*glob, plain.as_ref())
+        let grant = grants.find(|grant| {
+            (grant.rule.key == ALLOW_WRITE || access == Access::Read)
+                && grant.covers(plain.as_ref(), holds)
         });
         Some(match (grant, access) {
-            (Some((rule, _)), _) => Verdict::allow(rule.clone()),
+            (Some(grant), _) => Verdict::allow(grant.rule.clone()),
             (None, Access::Read) => Verdict::deny(Rule::bare(ALLOW_READ)),
             (None, Access::Write) => Verdict::deny(Rule::bare(ALLOW_WRITE)),
         })
+    }
+
+    pub fn yes_lasts(&self, rule: &Rule) -> Option<YesLasts> {
+        self.denials
+            .iter()
+            .filter(|denial| denial.rule == *rule)
+            .find_map(|denial| denial.yes_lasts)
     }
 
     pub fn reason(&self, rule: &Rule) -> Option<&str> {

@@ -156,6 +156,7 @@ impl<'a> Sidecar<'a> {
             parents: Parents::from_variables(&variables),
             names: names.clone(),
             ask: session.asker(),
+            reviewer: Some(session.reviewer()),
         };
         let mut proxy = Proxy::new(policy, options);
 

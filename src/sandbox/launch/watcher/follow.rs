@@ -7,7 +7,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use config_translator::oci::{Planner, mount_point};
-use config_translator::policy::files::{FilePolicy, Match, PathChange, Scanned, Scanner, resolve};
+use config_translator::policy::files::{
+    FilePolicy, GlobScanner, Match, PathChange, Scanned, resolve,
+};
 use srt_sys::link::Link;
 
 use super::inotify::{ARRIVALS, CONTENT, NAMES, Watches};
@@ -34,7 +36,7 @@ pub struct Follower {
     mounts: Remounter,
     shown: ShownFiles,
     watches: Watches,
-    scanner: Scanner,
+    scanner: GlobScanner,
     /// Each path that a rule names, and the folders and symlinks on the way to it.
     ways: HashSet<PathBuf>,
     mirrored: HashSet<PathBuf>,
