@@ -42,6 +42,8 @@ pub struct Output {
     pub violations: Vec<Event>,
     /// It was ended for taking too long. Its own status of 124 does not count as that.
     pub timed_out: bool,
+    /// With `record` in the settings, its id in the history.
+    pub run: Option<u64>,
 }
 
 /// What ends a command and all that it has started.
@@ -107,12 +109,10 @@ impl Child {
         drop(self.stdin);
         (self.process.stdout, self.process.stderr) = (self.stdout, self.stderr);
         let output = self.process.wait_with_output()?;
-        let timed_out = self
-            .link
-            .wait_until_closed()
-            .is_some_and(|exit| exit.timed_out);
+        let exit = self.link.wait_until_closed().unwrap_or_default();
         Ok(Output {
-            timed_out,
+            timed_out: exit.timed_out,
+            run: exit.run,
             status: output.status,
             stdout: output.stdout,
             stderr: output.stderr,

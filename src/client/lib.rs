@@ -39,6 +39,8 @@ pub use srt_protocol::control::{
 };
 use srt_protocol::control::{Create, Request};
 pub use srt_protocol::events::{Action, Event, Fix, Operation, Rule};
+#[cfg(target_os = "linux")]
+pub use srt_workspace::history::{ChangeKind, Diff, FileDiff, History, Run, UndoOptions, Undone};
 use wrapped::Owner;
 
 /// The longest argument that Linux passes to a program.
@@ -161,6 +163,16 @@ impl Sandbox {
     /// The refusals of all its commands, wrapped ones too, as [`Child::violations`] gives those of one.
     pub fn violations(&self) -> std::sync::mpsc::Receiver<Event> {
         self.0.events.subscribe()
+    }
+
+    /// The recorded runs of its workspace, to list, diff and undo. It needs `record` in the settings.
+    #[cfg(target_os = "linux")]
+    pub fn history(&self) -> Result<History, Error> {
+        let found = History::find(&self.0.workspace)
+            .map_err(|error| io::Error::other(format!("{error:#}")))?;
+        found
+            .filter(|history| history.workspace() == self.0.workspace)
+            .ok_or_else(|| Error::settings("no run has been recorded here; set \"record\" to true"))
     }
 
     /// The settings in force, with the presets expanded.

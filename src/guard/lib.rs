@@ -27,6 +27,7 @@ use anyhow::{Context, Result, ensure};
 use config_translator::policy::files::PathChange;
 use domain::Domain;
 pub use domain::{Setup, Watch};
+pub use files::Recording;
 pub use filter::{Calls, filter};
 pub use identity::GUARDS_OWN;
 use identity::Identities;
@@ -63,6 +64,7 @@ struct State {
     sockets: sockets::SocketState,
     /// How many have been put to the owner.
     questions: u64,
+    recording: Option<Recording>,
 }
 
 impl Guard {
@@ -77,6 +79,7 @@ impl Guard {
             files: files::FileState::default(),
             sockets: sockets::SocketState::default(),
             questions: 0,
+            recording: None,
         };
         Ok(Self {
             listeners: Vec::new(),
@@ -117,6 +120,11 @@ impl Guard {
         self.state.identities.restore();
     }
 
+    /// Where the old state of what changes is kept, if anywhere.
+    pub fn recording(&mut self) -> &mut Option<Recording> {
+        &mut self.state.recording
+    }
+
     /// Applies a grant or a revocation. The first `ceiling` layers are not widened.
     pub fn change(&mut self, change: &PathChange, ceiling: usize) -> Result<PathChange> {
         self.state
@@ -131,11 +139,21 @@ impl Guard {
             let domains: Vec<_> = self.state.nest.iter().cloned().collect();
             let listeners = self.listeners.iter().map(|source| source.listener.as_fd());
             let channels = domains.iter().map(|domain| domain.proxy.as_fd());
-            let all = wake.iter().copied().chain(listeners).chain(channels);
+            let recording = self.state.recording.as_ref();
+            let closings = recording.and_then(Recording::waker);
+            let all = wake
+                .iter()
+                .copied()
+                .chain(listeners)
+                .chain(channels)
+                .chain(closings);
             let mut polled: Vec<_> = all
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
                 .collect();
-            match poll(&mut polled, parked::patience(&self.parked).as_ref()) {
+            match poll(
+                &mut polled,
+                parked::patience(&self.parked, recording.and_then(Recording::due)).as_ref(),
+            ) {
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(errno) => return Err(errno).context("waiting for the workload's calls"),
             }
@@ -147,7 +165,12 @@ impl Guard {
                 if events.contains(PollFlags::IN) {
                     self.take_call(&Rc::clone(&self.listeners[index]));
                 } else if !events.is_empty() {
-                    self.listeners.remove(index);
+                    let command = self.listeners.remove(index).command;
+                    self.state.identities.restore();
+                    self.state
+                        .recording
+                        .iter_mut()
+                        .for_each(|recording| recording.note_gone(command));
                 }
             }
             for (domain, _) in domains
@@ -156,6 +179,16 @@ impl Guard {
                 .filter(|(_, events)| !events.is_empty())
             {
                 self.take_message(domain)?;
+            }
+            if let Some(recording) = &mut self.state.recording {
+                if addressed
+                    .get(domains.len())
+                    .is_some_and(|events| !events.is_empty())
+                {
+                    self.state.identities.restore();
+                    recording.take_closings(&[]);
+                }
+                recording.tend();
             }
             self.parked
                 .retain_mut(|parked| parked.try_again(&mut self.state));

@@ -61,8 +61,8 @@ pub struct Parked {
 }
 
 /// How long the guard may sleep.
-pub fn patience(parked: &[Parked]) -> Option<Timespec> {
-    let due = parked.iter().map(|parked| parked.due).min()?;
+pub fn patience(parked: &[Parked], other: Option<Instant>) -> Option<Timespec> {
+    let due = parked.iter().map(|parked| parked.due).chain(other).min()?;
     due.saturating_duration_since(Instant::now())
         .try_into()
         .ok()

@@ -51,6 +51,10 @@ pub struct Request<'a> {
     /// The paths that the owner has opened for this one call.
     pub approved: Vec<PathBuf>,
     pub may_ask: bool,
+    /// The paths whose old state has been kept for this call.
+    pub touched: Vec<PathBuf>,
+    /// The guard itself has written one of those.
+    pub has_written: bool,
     /// Set by a refusal that is the owner's to overturn.
     pub question: Cell<Option<Question>>,
 }
@@ -94,8 +98,11 @@ impl Request<'_> {
             approved: word.approved,
             may_ask: has_room && !word.is_refused,
             question: Cell::new(None),
+            touched: Vec::new(),
+            has_written: false,
         };
         let mut reply = request.perform(call);
+        request.note_results(&reply);
         if let Some(question) = request.question.take().filter(|_| reply.is_err()) {
             let approved = std::mem::take(&mut request.approved);
             reply = request

@@ -18,6 +18,8 @@ pub mod random;
 
 #[cfg(target_os = "linux")]
 pub mod bpf;
+#[cfg(target_os = "linux")]
+pub mod copy;
 pub mod descriptor;
 #[cfg(target_os = "linux")]
 pub mod landlock;

@@ -1,6 +1,8 @@
 //! What is kept for a project between runs.
 
 mod caches;
+#[cfg(target_os = "linux")]
+pub mod history;
 pub mod programs;
 pub mod sources;
 mod store;

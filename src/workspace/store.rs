@@ -24,7 +24,7 @@ use super::tree;
 const VERSION: u32 = 1;
 const PROJECTS: &str = "projects";
 const RECORD: &str = "project.json";
-const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+pub(crate) const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 pub(super) const GUARDED: &str = "guarded";
 pub(super) const UNGUARDED: &str = "unguarded";
 
@@ -42,25 +42,28 @@ pub struct Project {
 
 /// The caches of a run in `workspace`, which has no symlink in it, going by our own variables.
 pub fn cache_context(workspace: &Path) -> CacheContext {
-    let stores = stores();
-    let device = |path: &Path| Some(path.ancestors().find_map(|at| at.metadata().ok())?.dev());
-    // Files can be linked and cloned only within one filesystem.
-    let near = match &stores[..] {
-        [_, _] => stores.iter().find(|one| device(one) == device(workspace)),
-        _ => None,
-    };
     let mac = cfg!(target_os = "macos");
     let set = if mac { UNGUARDED } else { GUARDED };
     let mut context = CacheContext::default();
     context.project =
-        (near.or(stores.first())).map(|store| store.join(PROJECTS).join(name(workspace)).join(set));
-    context.stores = stores;
+        store_near(workspace).map(|store| store.join(PROJECTS).join(name(workspace)).join(set));
+    context.stores = stores();
     context.by_variables = mac;
     context.read_variables(|name| std::env::var_os(name));
     context
 }
 
-fn stores() -> Vec<PathBuf> {
+/// The one for `workspace`. Files can be linked and cloned only within one filesystem.
+pub(crate) fn store_near(workspace: &Path) -> Option<PathBuf> {
+    let stores = stores();
+    let device = |path: &Path| Some(path.ancestors().find_map(|at| at.metadata().ok())?.dev());
+    let near = stores
+        .iter()
+        .find(|one| stores.len() > 1 && device(one) == device(workspace));
+    near.or(stores.first()).cloned()
+}
+
+pub(crate) fn stores() -> Vec<PathBuf> {
     let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let usual = std::env::home_dir().map(|home| home.join(".cache"));
     let bases = chosen.into_iter().chain(usual);

@@ -112,3 +112,42 @@ fn a_wrapped_line_asks_and_reports_while_its_sandbox_exists() {
     drop(sandbox);
     run(&yes).fails().says("file-write");
 }
+
+#[test]
+fn a_commands_run_can_be_shown_and_undone() {
+    let scene = crate::own_scene();
+    for is_lasting in [false, true] {
+        scene.write("notes", "old\n");
+        let builder = crate::builder(
+            &scene,
+            serde_json::json!({"record": true, "filesystem": {"allowWrite": ["."]}}),
+        );
+        let sandbox = if is_lasting {
+            builder.lasting()
+        } else {
+            builder
+        }
+        .build()
+        .unwrap();
+        let run = crate::shell(&sandbox, "echo new > notes").run;
+        crate::shell(&sandbox, "touch later");
+        let history = sandbox.history().unwrap();
+        assert!(
+            history
+                .diff(run, None)
+                .unwrap()
+                .patch()
+                .ends_with(b"-old\n+new\n")
+        );
+        let undone = history
+            .undo(&srt_runtime::UndoOptions {
+                run,
+                ..Default::default()
+            })
+            .unwrap();
+        assert_eq!(
+            (undone.restored.len(), scene.read("notes")),
+            (1, "old\n".to_owned())
+        );
+    }
+}

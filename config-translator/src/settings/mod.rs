@@ -34,7 +34,7 @@ pub use network::{AmbiguousTarget, MitmProxy, Network, ParentProxy, Publish, Tls
 pub use presets::Preset;
 pub use read::{DEFAULT_FILE, Error, MAX_BYTES, read_file};
 pub use requests::{RequestGrant, Restriction, YesLasts};
-pub use resources::{Resources, parse_duration};
+pub use resources::{HistoryBounds, Resources, parse_duration};
 pub use schema::schema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -70,6 +70,12 @@ pub struct Settings {
     /// Limits on memory, processors, processes and time.
     #[serde(skip_serializing_if = "is_default")]
     pub resources: Resources,
+    /// Linux: record what each command changes, for `srt-runtime diff` and `undo`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub record: bool,
+    /// How much of that record is kept.
+    #[serde(skip_serializing_if = "is_default")]
+    pub history: HistoryBounds,
     /// How long a question waits before it counts as refused, written as for `resources.timeout`.
     /// The default is "2m".
     #[serde(

@@ -48,6 +48,28 @@ pub struct Resources {
     pub timeout: Option<Duration>,
 }
 
+/// Past either, a workspace's oldest runs are forgotten.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct HistoryBounds {
+    /// Written as for `resources.memory`. The default is "2G".
+    #[serde(
+        skip_serializing_if = "is_default",
+        serialize_with = "write_size",
+        deserialize_with = "read_size"
+    )]
+    #[schemars(with = "Option<Amount>")]
+    pub max_size: Option<u64>,
+    /// Written as for `resources.timeout`. The default is "30d".
+    #[serde(
+        skip_serializing_if = "is_default",
+        serialize_with = "write_duration",
+        deserialize_with = "read_duration"
+    )]
+    #[schemars(with = "Option<Amount>")]
+    pub max_age: Option<Duration>,
+}
+
 /// A number, or a number with a unit.
 #[derive(JsonSchema)]
 #[schemars(extend("type" = ["string", "number"]))]

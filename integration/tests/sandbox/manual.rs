@@ -39,6 +39,7 @@ fn the_commands_of_each_page_run() {
         ("docs/git.md", "refused"),
         ("docs/hosts.md", "nested"),
         ("docs/lasting.md", "</html>"),
+        ("docs/undo.md", "mine"),
     ] {
         let script = blocks(&page(name), "sh").collect::<String>();
         let outcome = Scene::new(User::Ordinary).outside(&format!("set -e\n{script}"));

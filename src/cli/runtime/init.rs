@@ -66,6 +66,10 @@ fn starting_file(project: &Path) -> String {
         .filter(|(_, signs)| signs.iter().any(|sign| project.join(sign).exists()));
     let presets: Vec<_> = used.map(|(preset, _)| preset).collect();
     let text = TEMPLATE.replace(r#""presets": []"#, &format!(r#""presets": {presets:?}"#));
+    let text = text.replace(
+        r#""record": true"#,
+        &format!(r#""record": {}"#, cfg!(target_os = "linux")),
+    );
     // Python's virtual environments are sometimes called that.
     if !project.join(".env/pyvenv.cfg").exists() {
         return text;

@@ -5,6 +5,8 @@ mod bundle;
 mod cache;
 mod check;
 mod grants;
+#[cfg(target_os = "linux")]
+mod history;
 mod init;
 mod learn;
 mod manual;
@@ -72,6 +74,15 @@ enum Tool {
     Revoke(grants::Change),
     /// Answer a running sandbox's questions as they come
     Approve(approve::Approve),
+    /// List the recorded runs of this workspace
+    #[cfg(target_os = "linux")]
+    History(history::History),
+    /// Show what a recorded run has changed
+    #[cfg(target_os = "linux")]
+    Diff(history::Diff),
+    /// Put back what a recorded run has changed; exit 1 if something is left alone
+    #[cfg(target_os = "linux")]
+    Undo(history::Undo),
     /// List or clear the caches that presets keep for each project
     Cache(cache::Cache),
     /// Write an OCI bundle that runs a command on this host under the settings
@@ -111,6 +122,12 @@ impl Tool {
             Self::Allow(allow) => allow.run(root),
             Self::Revoke(change) => change.revoke(root),
             Self::Approve(approve) => approve.run(root),
+            #[cfg(target_os = "linux")]
+            Self::History(history) => history.run(),
+            #[cfg(target_os = "linux")]
+            Self::Diff(diff) => diff.run(),
+            #[cfg(target_os = "linux")]
+            Self::Undo(undo) => return undo.run(),
             Self::Cache(cache) => cache.run(),
             Self::Bundle(bundle) => bundle.run(),
             Self::Seatbelt(source) => print_profile(&source),

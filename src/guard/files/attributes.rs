@@ -8,8 +8,8 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::Change;
 use super::copy::{Content, MAX_ATTRIBUTE};
+use super::{Change, Keep};
 use crate::calls::{Attribute, Subject};
 use crate::lookup::{Object, kind};
 use crate::procfs::path_to;
@@ -67,7 +67,22 @@ impl Request<'_> {
                 Attribute::Length(_) => Access::WRITE_OK,
                 _ => Access::EXISTS,
             };
-            object = self.unshared(object, access, Content::Kept)?;
+            self.has_written = change == Change::Write;
+            object = self.prepare_change(
+                object,
+                (access, Content::Kept),
+                if self.has_written {
+                    Keep::Content
+                } else {
+                    Keep::State
+                },
+            )?;
+        } else if let Some(path) = object.path.as_ref().filter(|_| {
+            is_written
+                && self.state.recording.is_some()
+                && alters(&object, attribute, &name, &value)
+        }) {
+            self.keep(path, Keep::State)?;
         }
         let path = path_to(object.fd.as_fd());
         match attribute {

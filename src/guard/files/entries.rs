@@ -3,8 +3,8 @@
 use rustix::fs::{AtFlags, FileType, Mode, Stat, mkdirat, mknodat, symlinkat, unlinkat};
 use rustix::io::{Errno, Result};
 
-use super::Change;
 use super::git::is_symlink_probe;
+use super::{Change, Keep};
 use crate::calls::At;
 use crate::lookup::Entry;
 use crate::request::{DONE, Reply, Request};
@@ -36,6 +36,7 @@ impl Request<'_> {
     ) -> Result<Reply> {
         // An empty file has no content to judge.
         self.permit_entry(entry, Change::Make(kind))?;
+        self.keep(&entry.path, Keep::State)?;
         self.confirm_with_umask()?;
         act()?;
         self.note_made(entry);
@@ -78,6 +79,7 @@ impl Request<'_> {
             return self.make(&entry, FileType::Symlink, act);
         }
         self.permit_entry(&entry, Change::Probe)?;
+        self.keep(&entry.path, Keep::State)?;
         self.confirm()?;
         act().map(|()| DONE)
     }
@@ -88,6 +90,7 @@ impl Request<'_> {
         let (flags, (entry, status)) = (flags.ok_or(Errno::INVAL)?, self.entry_at(at)?);
         status.ok_or(Errno::NOENT)?;
         self.permit_entry(&entry, Change::Remove)?;
+        self.keep(&entry.path, Keep::File)?;
         self.confirm()?;
         self.unlinking(&entry, || unlinkat(&entry.folder, entry.spelled(), flags))?;
         Ok(DONE)

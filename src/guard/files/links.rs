@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 
 use super::copy::{Content, replace_with_copy};
 use super::siblings::Siblings;
-use super::{FileId, file_id};
+use super::{FileId, Keep, file_id};
 use crate::lookup::{Entry, Object, kind, same_file};
 use crate::procfs::path_to;
 use crate::request::Request;
@@ -113,14 +113,28 @@ impl Request<'_> {
         })
     }
 
+    /// Comes before a permitted change to `file`, and gives the file to make it on.
+    pub(super) fn prepare_change(
+        &mut self,
+        mut file: Object,
+        (access, content): (Access, Content),
+        keep: Keep,
+    ) -> Result<Object> {
+        let Some(path) = file.path.clone().filter(|_| self.state.recording.is_some()) else {
+            return self.unshared(file, access, content);
+        };
+        if file.status.st_nlink > 1 {
+            // The record may hold one of its names.
+            self.keep(&path, Keep::State)?;
+            file.status = fstat(&file.fd)?;
+        }
+        let file = self.unshared(file, access, content)?;
+        self.keep(&path, keep).map(|()| file)
+    }
+
     /// The file to change in place of `file`, whose own path may be changed: itself, or a copy that
     /// now has its name. `access` is what the change needs, so that one which fails copies nothing.
-    pub(super) fn unshared(
-        &mut self,
-        file: Object,
-        access: Access,
-        content: Content,
-    ) -> Result<Object> {
+    fn unshared(&mut self, file: Object, access: Access, content: Content) -> Result<Object> {
         let is_named = kind(&file.status) == FileType::RegularFile && file.status.st_nlink > 0;
         let Some(path) = file.path.clone().filter(|_| is_named) else {
             return Ok(file);
@@ -162,6 +176,8 @@ impl Request<'_> {
             };
         }
         let source = self.inspecting(|_| super::copy::open_source(file))?;
+        self.keep(path, Keep::File)?;
+        self.has_written = true;
         let fd = replace_with_copy(&source, &entry, content)?;
         let copies = &mut self.state.files.links.copies;
         if copies.len() == MAX_REMEMBERED {

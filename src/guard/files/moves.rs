@@ -13,8 +13,8 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
-use super::Change;
 use super::git::Judged;
+use super::{Change, Keep};
 use crate::calls::At;
 use crate::lookup::{Entry, LISTING, kind, kinds, peek, same_file};
 use crate::procfs::{HANDLE, path_to};
@@ -55,6 +55,13 @@ impl Request<'_> {
             }
         }
         let judged = self.permit_entry(&entry, Change::Arrive(kind(&source.status)))?;
+        // The file can now be written under another name.
+        source
+            .path
+            .iter()
+            .try_for_each(|path| self.keep(path, Keep::State))?;
+        self.keep(&entry.path, Keep::State)?;
+        self.has_written = judged.is_some();
         self.confirm()?;
         match judged {
             Some(judged) => self.install(source.fd.as_fd(), &entry, judged)?,
@@ -116,8 +123,18 @@ impl Request<'_> {
             .filter(|_| exchanges)
             .map(|other| self.permit_move(&to, &from, &other));
         let judged_back = back.transpose()?.flatten();
-        self.confirm()?;
         let is_itself = replaced.is_some_and(|other| same_file(&other, &moved));
+        self.keep_moved(&from.path, &to.path)?;
+        if exchanges {
+            self.keep_moved(&to.path, &from.path)?;
+        } else if replaced.is_some() && !is_itself {
+            self.keep(&to.path, Keep::File)?;
+        }
+        if judged.is_some() {
+            self.keep(&from.path, Keep::File)?;
+            self.has_written = true;
+        }
+        self.confirm()?;
         match judged {
             None if replaced.is_some() && !exchanges && !is_itself => self.unlinking(&to, act)?,
             None if judged_back.is_none() => act()?,

@@ -10,8 +10,8 @@ use rustix::fs::{
 use rustix::io::{Errno, Result};
 use srt_sys::seccomp::AddFdOptions;
 
-use super::Change;
 use super::copy::Content;
+use super::{Change, Keep};
 use crate::calls::At;
 use crate::lookup::{End, Entry, FOLDER, Object, kind, split};
 use crate::parked::Wait;
@@ -175,6 +175,7 @@ impl Request<'_> {
             Change::Make(FileType::RegularFile)
         };
         if let Some(judged) = self.permit_entry(&entry, change)? {
+            self.keep(&entry.path, Keep::Content)?;
             return self.open_mediated(&entry, judged, found.is_none().then_some(mode), flags);
         }
         if is_private && let Ok(reply) = self.leave_to_landlock(flags) {
@@ -184,6 +185,7 @@ impl Request<'_> {
             let object = entry.into_object()?;
             return self.open_existing(object, flags);
         }
+        self.keep(&entry.path, Keep::State)?;
         self.confirm_with_umask()?;
         // Only the host, or another sandbox, can have put a symlink there since.
         let opened = openat(
@@ -217,7 +219,16 @@ impl Request<'_> {
             _ if self.command != 0
                 && kind(&object.status) == FileType::RegularFile
                 && flags & OFlags::RWMODE == OFlags::WRONLY
-                && self.is_output(&object) => {}
+                && self.is_output(&object) =>
+            {
+                return self.confirm().and_then(|()| {
+                    Opening {
+                        handle: object.fd,
+                        flags,
+                    }
+                    .attempt()
+                });
+            }
             _ => return self.leave_to_landlock(flags),
         }
         self.open_existing(object, flags)
@@ -235,7 +246,7 @@ impl Request<'_> {
                 OFlags::TRUNC => Content::Dropped,
                 _ => Content::Kept,
             };
-            object = self.unshared(object, access, content)?;
+            object = self.prepare_change(object, (access, content), Keep::Content)?;
         }
         self.confirm()?;
         Opening {

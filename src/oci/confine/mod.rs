@@ -51,6 +51,7 @@ pub struct Plan {
     /// The container whose inner namespace and proxy this one shares.
     shares_with: Option<String>,
     /// Whether `network.publish` may take a privileged port.
+    #[serde(default)]
     binds_low_ports: bool,
     /// The runtime's own folders, which a host bundle would otherwise see.
     state_root: PathBuf,

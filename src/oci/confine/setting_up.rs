@@ -113,6 +113,11 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     }
     caches::provide_to_bundle(&made.policy, &made.context, &mut made.prepared);
     made.warn("srt-runtime");
+    if layers.iter().any(|layer| layer.record) {
+        eprintln!(
+            "srt-runtime: record: a container's changes are not recorded; only srt keeps a history"
+        );
+    }
     let (policy, context) = (&made.policy, &made.context);
 
     let mut listeners = Listeners::default();

@@ -184,6 +184,9 @@ pub struct Spawn {
 pub struct Exit {
     pub status: u8,
     pub timed_out: bool,
+    /// Its id in the undo record.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -13,6 +13,9 @@ use srt_protocol::relay::MAX_COMMAND;
 
 use super::Session;
 
+/// The status of a command whose client has gone.
+const KILLED: u8 = 128 + 9;
+
 type Start = dyn Fn(u32, Spawn, &[OwnedFd]) -> Result<Connection> + Send + Sync;
 
 /// How a sandbox starts commands.
@@ -20,6 +23,15 @@ pub struct Commands {
     start: Box<Start>,
     flush: Box<dyn Fn() + Send + Sync>,
     count: AtomicU32,
+    runs: Option<Box<dyn Runs>>,
+}
+
+/// Keeps the undo record of commands.
+pub trait Runs: Send + Sync {
+    /// Gives the id of the command's run.
+    fn begin(&self, command: u32, line: &str) -> Result<Option<u64>>;
+    /// When it returns, the run can be undone.
+    fn end(&self, command: u32, status: u8);
 }
 
 impl Commands {
@@ -28,11 +40,13 @@ impl Commands {
     pub fn new(
         start: impl Fn(u32, Spawn, &[OwnedFd]) -> Result<Connection> + Send + Sync + 'static,
         flush: impl Fn() + Send + Sync + 'static,
+        runs: Option<Box<dyn Runs>>,
     ) -> Self {
         Self {
             start: Box::new(start),
             flush: Box::new(flush),
             count: AtomicU32::new(0),
+            runs,
         }
     }
 }
@@ -53,6 +67,12 @@ impl Session {
             .into_owned();
         let command = commands.count.fetch_add(1, Ordering::Relaxed) % MAX_COMMAND + 1;
         let line = crate::options::line(&words);
+        let run = commands
+            .runs
+            .as_ref()
+            .map(|runs| runs.begin(command, &crate::options::quoted(&words)))
+            .transpose()?
+            .flatten();
         let key = self
             .audience
             .join(&self.settings, &line, Some(command), client.sender.clone());
@@ -68,7 +88,10 @@ impl Session {
         let exit = running.and_then(|mut running| relay(client, &mut running));
         (commands.flush)();
         self.audience.leave(key);
-        exit
+        if let Some(runs) = &commands.runs {
+            runs.end(command, exit.as_ref().map_or(KILLED, |exit| exit.status));
+        }
+        exit.map(|exit| Exit { run, ..exit })
     }
 }
 

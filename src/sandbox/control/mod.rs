@@ -18,7 +18,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 pub use audience::{Audience, log_to};
-pub use commands::Commands;
+pub use commands::{Commands, Runs};
 use config_translator::settings::Settings;
 use questions::Questions;
 pub use rules::{Enforcer, LiveRules};

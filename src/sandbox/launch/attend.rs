@@ -100,6 +100,26 @@ impl Attendant<'_> {
                 fds.for_each(|listener| guard.adopt(listener, command))
             }
             (ToInit::Answer { id, is_allowed }, Some(guard)) => guard.answer(id, is_allowed),
+            (ToInit::Begin(command, line), Some(guard)) => {
+                let link = Link::from(fds.next().context("the guard has too many open files")?);
+                match guard
+                    .recording()
+                    .as_mut()
+                    .map(|recording| recording.begin(command, &line))
+                    .transpose()
+                    .context("cannot record the run")
+                {
+                    Ok(run) => _ = link.send(&run, &[]),
+                    Err(error) => _ = link.fail(&error),
+                }
+            }
+            // If it fails, the run looks like one that was killed.
+            (ToInit::End(command, status), Some(guard)) => {
+                _ = guard
+                    .recording()
+                    .as_mut()
+                    .map(|recording| recording.note_exit(command, status))
+            }
             (ToInit::Change(change, ceiling), Some(guard)) => {
                 let link = Link::from(fds.next().context("the guard has too many open files")?);
                 fds.for_each(|root| guard.reach_through(root));

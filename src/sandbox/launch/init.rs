@@ -10,7 +10,7 @@ use rustix::process::{
     set_parent_process_death_signal,
 };
 use rustix::thread::{CapabilitySet, UnshareFlags};
-use srt_guard::{GUARDS_OWN, Guard, Setup};
+use srt_guard::{GUARDS_OWN, Guard, Recording, Setup};
 use srt_sys::channel::Channel;
 use srt_sys::filter;
 use srt_sys::link::{Cause, Failure, Link};
@@ -37,17 +37,38 @@ pub fn main(
     signals: &Signals,
     ids: (Uid, Gid),
 ) -> u8 {
-    let ended =
-        start(job, &sidecar, spawner, signals, ids).and_then(|mut attendant| attendant.attend());
+    let mut recording = None;
+    let ended = start(job, &sidecar, spawner, signals, ids).and_then(|mut attendant| {
+        let status = attendant.attend();
+        recording = attendant
+            .guard
+            .as_mut()
+            .and_then(|guard| guard.recording().take());
+        status
+    });
     if job.level.has_namespaces() {
         descendants::end_namespace()
     } else {
         descendants::end_all()
     }
+    let finished = recording.map_or(Ok(()), |recording| {
+        recording.finish(*ended.as_ref().unwrap_or(&status::FAILURE))
+    });
+    if let Err(error) = finished {
+        let _ = sidecar.send(
+            &ToSidecar::Warning(format!(
+                "the record cannot be completed, though the run can be undone: {error}"
+            )),
+            &[],
+        );
+    }
     if let Some(scratch) = &job.scratch {
         scratch.remove();
     } else if matches!(ended, Ok(1..)) && super::temporary::is_short() {
-        let _ = sidecar.send(&ToSidecar::ShortOfSpace, &[]);
+        let _ = sidecar.send(
+            &ToSidecar::Warning(super::temporary::SHORTAGE.to_owned()),
+            &[],
+        );
     }
     let message = ended.map_or_else(
         |error| ToSidecar::Failed(Failure::of(&error)),
@@ -102,6 +123,7 @@ fn start<'a>(
     filter::compile_strict(restrictions.context("the spec has no seccomp profile")?)?.load()?;
     expect(sidecar)?;
 
+    let recording = start_recording(job, unmasked.as_ref(), sidecar).context("record")?;
     let (gate, their_gate) = Channel::pair()?;
     if let Some(spawner) = spawner {
         let entry = Entry {
@@ -145,6 +167,9 @@ fn start<'a>(
         Level::Unguarded => sidecar.send(&ToSidecar::Guarded, &[]).map(|()| None)?,
         Level::Nested => None,
     };
+    if let Some(guard) = &mut guard {
+        *guard.recording() = recording;
+    }
     if let Some((guard, root)) = guard.as_mut().zip(unmasked) {
         guard.reach_through(root);
     }
@@ -156,6 +181,29 @@ fn start<'a>(
         first,
         has_timed_out: false,
     })
+}
+
+fn start_recording(
+    job: &Job,
+    root: Option<&OwnedFd>,
+    sidecar: &Channel,
+) -> Result<Option<Recording>> {
+    let Some(folder) = &job.history else {
+        return Ok(None);
+    };
+    let root = root.map_or_else(
+        || std::fs::File::open("/").map(Into::into),
+        OwnedFd::try_clone,
+    )?;
+    let history = srt_workspace::history::History::open(root, folder, &job.plan.context.cwd)?;
+    let mut recording = Recording::new(history, (&job.settings.history).into());
+    if !job.command.is_empty() {
+        let run = recording
+            .begin(0, &crate::options::quoted(&job.command))
+            .with_context(|| format!("cannot write in {}", folder.display()))?;
+        sidecar.send(&ToSidecar::Recorded(run), &[])?;
+    }
+    Ok(Some(recording))
 }
 
 fn expect(sidecar: &Channel) -> Result<()> {
@@ -190,9 +238,10 @@ fn build_namespaces(
     )?;
 
     let files = &job.plan.policy.files;
-    let unmasked = (files.hides() || files.asks() || job.calls.asks_writes)
-        .then(mounts::copy_root)
-        .transpose()?;
+    let unmasked =
+        (files.hides() || files.asks() || job.calls.asks_writes || job.history.is_some())
+            .then(mounts::copy_root)
+            .transpose()?;
     let overrides_modes = privileges::kept(&job.spec).contains(CapabilitySet::DAC_OVERRIDE);
     let may_keep_proc = job.settings.enable_weaker_nested_sandbox;
     let own = mounts::build(

@@ -33,6 +33,8 @@ pub struct Job {
     /// A sandbox that lasts until it is closed has none.
     pub command: Vec<OsString>,
     pub takes_commands: bool,
+    /// The folder of the undo record, if one is kept.
+    pub history: Option<PathBuf>,
     pub calls: Calls,
     pub watch: Watch,
     /// Stands in for [`OWN_FOLDER`] where there are no mounts.
@@ -44,6 +46,7 @@ impl Job {
         let mut settings = run_options.settings.clone();
         refuse_what_needs_more(run_options, level)?;
         let scratch = (!level.has_namespaces()).then(Scratch::new).transpose()?;
+        let history = prepare_history(run_options, level)?;
         let mut context = run_options.context();
         context
             .sources
@@ -142,11 +145,39 @@ impl Job {
             spec,
             command: command.to_vec(),
             takes_commands: run_options.takes_commands,
+            history,
             calls,
             watch,
             scratch,
         })
     }
+}
+
+fn prepare_history(run_options: &RunOptions, level: Level) -> Result<Option<PathBuf>> {
+    let settings = &run_options.settings;
+    if !settings.record {
+        return Ok(None);
+    }
+    if level == Level::Nested {
+        eprintln!(
+            "srt: a sandbox inside another keeps no record of its own; its changes are the outer run's"
+        );
+        return Ok(None);
+    }
+    ensure!(
+        level.has_own_guard(),
+        "record: only the guard sees each change, and it cannot run here; see `srt-runtime doctor`"
+    );
+    ensure!(
+        !settings
+            .filesystem
+            .as_ref()
+            .is_some_and(|files| files.disabled),
+        "record: with filesystem.disabled no guard sees the changes; remove one of the two"
+    );
+    srt_workspace::history::History::prepare(&run_options.workspace)
+        .map(Some)
+        .context("record")
 }
 
 fn refuse_what_needs_more(run_options: &RunOptions, level: Level) -> Result<()> {

@@ -25,6 +25,7 @@ pub mod notices;
 pub mod plan;
 pub mod privileges;
 pub mod reports;
+mod runs;
 pub mod scratch;
 mod sidecar;
 pub mod signals;

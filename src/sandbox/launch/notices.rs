@@ -25,6 +25,10 @@ pub enum ToInit {
     /// A grant or a revocation, and how many layers it cannot widen. It carries a link for the
     /// outcome, and then perhaps the root as the host has it.
     Change(PathChange, usize),
+    /// A command with this number and line is about to start. It carries a link for its run's id.
+    Begin(u32, String),
+    /// It has ended with this status. It carries a link that is closed once that is noted.
+    End(u32, u8),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,8 +39,10 @@ pub enum ToSidecar {
     Guarded,
     /// The first process was stopped by this signal.
     Stopped(i32),
-    /// The command has failed, and its temporary space is full.
-    ShortOfSpace,
+    /// For the user.
+    Warning(String),
+    /// The id of the first command's run.
+    Recorded(u64),
     /// No process of the workload is left.
     Ended(u8),
     Failed(Failure),

@@ -228,8 +228,10 @@ impl Sidecar {
             claim,
             ready,
             on_terminal: terminal.is_some(),
+            run: None,
         };
         let ended = self.watch(&mut supervisor, &mut running, signals);
+        let run = running.run;
         let was_killed = self.limits.as_ref().is_some_and(Limits::killed_for_memory);
         let (was_interrupted, timed_out, is_lasting) = (
             self.was_interrupted,
@@ -251,7 +253,14 @@ impl Sidecar {
         } else if was_killed && !is_lasting {
             eprintln!("srt: a process was killed for exceeding resources.memory");
         }
-        run_options.finish(&session, Exit { status, timed_out });
+        run_options.finish(
+            &session,
+            Exit {
+                status,
+                timed_out,
+                run,
+            },
+        );
         if was_interrupted && status == status::of_signal(libc::SIGINT) {
             signals.suffer(Signal::SIGINT);
         }
@@ -292,7 +301,8 @@ impl Sidecar {
             }
             match self.init.hear()? {
                 (ToSidecar::Guarded, fds) => self.open_up(supervisor, running, fds)?,
-                (ToSidecar::ShortOfSpace, _) => eprintln!("{}", super::temporary::SHORTAGE),
+                (ToSidecar::Warning(text), _) => eprintln!("srt: {text}"),
+                (ToSidecar::Recorded(run), _) => running.run = Some(run),
                 // With no terminal there is no shell to continue us.
                 (ToSidecar::Stopped(signal), _) if running.on_terminal => {
                     signals.suffer(signal.try_into()?)
@@ -318,48 +328,51 @@ impl Sidecar {
         let reports = channels
             .next()
             .map(|events| Reports::new(events, session, &supervisor.init, true));
-        let commands = self
-            .orders
-            .as_ref()
-            .zip(reports.clone())
-            .map(|(orders, reports)| {
-                let (plan, start) = (&self.job.plan, orders.starter());
-                let (screen, policy) = (
-                    plan.screen(&running.run_options.environment),
-                    plan.policy.environment.clone(),
-                );
-                let (secrets, workspace) = (
-                    std::sync::Mutex::new(plan.prepared.secrets.for_masking()),
-                    plan.context.cwd.clone(),
-                );
-                let screened = move |number, spawn: Spawn, stdio: &[OwnedFd]| {
-                    let apply = |given| {
-                        screen.apply(
-                            &policy,
-                            &secrets
-                                .lock()
-                                .unwrap_or_else(std::sync::PoisonError::into_inner),
-                            Text::variables(given),
+        let commands =
+            self.orders
+                .as_ref()
+                .zip(reports.clone())
+                .map(|(orders, reports)| {
+                    let (plan, start) = (&self.job.plan, orders.starter());
+                    let (screen, policy) = (
+                        plan.screen(&running.run_options.environment),
+                        plan.policy.environment.clone(),
+                    );
+                    let (secrets, workspace) = (
+                        std::sync::Mutex::new(plan.prepared.secrets.for_masking()),
+                        plan.context.cwd.clone(),
+                    );
+                    let screened = move |number, spawn: Spawn, stdio: &[OwnedFd]| {
+                        let apply = |given| {
+                            screen.apply(
+                                &policy,
+                                &secrets
+                                    .lock()
+                                    .unwrap_or_else(std::sync::PoisonError::into_inner),
+                                Text::variables(given),
+                            )
+                        };
+                        let environment = Some(Text::pairs(
+                            spawn.environment.map_or_else(|| screen.first(), apply),
+                        ));
+                        let directory = spawn.directory.map_or(workspace.clone(), |folder| {
+                            workspace.join(std::ffi::OsString::from(folder))
+                        });
+                        start(
+                            number,
+                            Spawn {
+                                environment,
+                                directory: Some(directory.into_os_string().into()),
+                                ..spawn
+                            },
+                            stdio,
                         )
                     };
-                    let environment = Some(Text::pairs(
-                        spawn.environment.map_or_else(|| screen.first(), apply),
-                    ));
-                    let directory = spawn.directory.map_or(workspace.clone(), |folder| {
-                        workspace.join(std::ffi::OsString::from(folder))
+                    let runs = self.job.history.is_some().then(|| {
+                        Box::new(super::runs::GuardedRuns(Arc::clone(&supervisor.init))) as _
                     });
-                    start(
-                        number,
-                        Spawn {
-                            environment,
-                            directory: Some(directory.into_os_string().into()),
-                            ..spawn
-                        },
-                        stdio,
-                    )
-                };
-                Commands::new(screened, move || _ = reports.pass_on())
-            });
+                    Commands::new(screened, move || _ = reports.pass_on(), runs)
+                });
         supervisor.reports.extend(reports);
         supervisor.proxy.serve(
             listeners,
@@ -409,6 +422,8 @@ struct Running<'a> {
     claim: Option<Claim>,
     ready: Option<Ready>,
     on_terminal: bool,
+    /// The first command's, in the undo record.
+    run: Option<u64>,
 }
 
 /// A machine's first process reaps them. A container's may not.

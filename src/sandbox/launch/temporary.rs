@@ -2,7 +2,8 @@
 
 use config_translator::policy::PRIVATE_TEMP;
 
-pub const SHORTAGE: &str = "srt: TMPDIR and /dev/shm are full, or nearly; to give them more room, raise resources.tempSize";
+pub const SHORTAGE: &str =
+    "TMPDIR and /dev/shm are full, or nearly; to give them more room, raise resources.tempSize";
 
 /// Whether the space is all but full. Call it in the sandbox's mounts.
 pub fn is_short() -> bool {

@@ -61,6 +61,10 @@ impl System {
             !run_options.takes_commands,
             "Seatbelt confines one command and its children, so a sandbox takes no later command; run each with srt"
         );
+        anyhow::ensure!(
+            !run_options.settings.record,
+            "record: Seatbelt does not show a change before it happens, so nothing can be recorded on macOS"
+        );
         close_inherited()?;
         let mut stage = Stage::set(run_options)?;
         let sweeper = Sweeper::start(&stage.run.folder).context("cannot start /bin/sh")?;
@@ -92,6 +96,7 @@ impl System {
         run_options.finish(
             &session,
             srt_protocol::control::Exit {
+                run: None,
                 status,
                 timed_out: end == End::TimedOut,
             },

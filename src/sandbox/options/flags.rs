@@ -33,6 +33,9 @@ pub struct Flags {
     /// Hold a write or connection that no rule names until `srt-runtime approve` answers
     #[arg(long)]
     pub(super) ask: bool,
+    /// Record what changes, for `srt-runtime diff` and `undo`
+    #[arg(long)]
+    pub(super) record: bool,
     /// End the command, and all that it has started, after this long, such as 30s
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
@@ -70,7 +73,8 @@ pub struct Flags {
 
 impl Flags {
     /// The flags that only a new sandbox can take.
-    pub const OF_CREATION: [&str; 16] = [
+    pub const OF_CREATION: [&str; 17] = [
+        "record",
         "settings",
         "settings_json",
         "allow_write",

@@ -86,6 +86,7 @@ impl RunOptions {
         to_owner: Option<Sender>,
     ) -> Result<Self> {
         let mut found = flags.settings(create.settings)?;
+        found.settings.record |= flags.record;
         let timeout = &mut found.settings.resources.timeout;
         *timeout = [
             *timeout,
@@ -236,6 +237,13 @@ impl RunOptions {
 /// What `ignoreViolations` is matched against.
 pub(crate) fn line(command: &[OsString]) -> String {
     command.join(" ".as_ref()).to_string_lossy().into_owned()
+}
+
+/// A command line as a person would type it.
+#[cfg_attr(target_os = "macos", allow(dead_code))]
+pub(crate) fn quoted(command: &[OsString]) -> String {
+    let words = Vec::from_iter(command.iter().map(|word| word.to_string_lossy()));
+    shlex::try_join(words.iter().map(|word| &**word)).unwrap_or_else(|_| line(command))
 }
 
 fn workspace(named: Option<&Path>) -> Result<PathBuf> {
