@@ -34,6 +34,24 @@ fn tree(scene: &Scene) -> String {
         .to_owned()
 }
 
+#[track_caller]
+fn assert_tree(scene: &Scene, expected: &str, case: &str) {
+    let found = tree(scene);
+    let only = |a: &str, b: &str| {
+        Vec::from_iter(
+            a.lines()
+                .filter(|line| !b.lines().any(|other| other == *line))
+                .map(str::to_owned),
+        )
+    };
+    assert!(
+        found == expected,
+        "{case}\nmissing {:#?}\nfound {:#?}",
+        only(expected, &found),
+        only(&found, expected)
+    );
+}
+
 fn record(scene: &Scene, script: &str) -> Outcome {
     scene.srt().args(["--record", "sh", "-ec", script]).run()
 }

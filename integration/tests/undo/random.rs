@@ -5,7 +5,7 @@ use std::time::Duration;
 use integration::{Talk, each_user, eventually};
 use rustix::process::Signal;
 
-use crate::{record, tool, tree};
+use crate::{assert_tree, record, tool, tree};
 
 fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("SRT_TEST_SEEDS").map_or(12, |count| count.parse().unwrap())
@@ -22,7 +22,7 @@ fn random_calls_can_be_undone_and_so_can_the_undo() {
             assert_ne!(start, end);
             for expected in [&start, &end, &start] {
                 tool(scene, "undo").ok();
-                assert_eq!(tree(scene), *expected, "seed {seed}");
+                assert_tree(scene, expected, &format!("seed {seed}"));
             }
         }
     });
@@ -50,7 +50,7 @@ fn a_run_that_is_killed_at_any_moment_can_be_undone() {
                     .contains("killed")
             });
             tool(scene, "undo").ok();
-            assert_eq!(tree(scene), start, "seed {seed}");
+            assert_tree(scene, &start, &format!("seed {seed}"));
         }
     });
 }

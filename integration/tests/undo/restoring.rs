@@ -4,7 +4,7 @@ use integration::{Run, Talk, each_user, eventually};
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::{record, tool, tree};
+use crate::{assert_tree, record, tool, tree};
 
 const PROJECT: &str = "git init -q; mkdir -p src/deep empty; echo one > src/a; echo two > src/deep/b; echo '*.db' > .gitignore
     git add -A; git -c user.name=t -c user.email=t@t commit -qm one; echo edited >> src/a; echo new > untracked; ln untracked twin; ln -s src/a link
@@ -30,9 +30,9 @@ fn real_damage_is_undone_exactly() {
             let end = tree(scene);
             assert_ne!(start, end, "{damage}");
             tool(scene, "undo --dry-run").ok();
-            assert_eq!(tree(scene), end, "{damage}");
+            assert_tree(scene, &end, damage);
             tool(scene, "undo").ok();
-            assert_eq!(tree(scene), start, "{damage}");
+            assert_tree(scene, &start, damage);
         }
     });
 }
@@ -140,6 +140,6 @@ fn an_interrupted_undo_can_be_run_again() {
             undo.end();
         }
         scene.runtime().args(["undo", "1"]).run().ok();
-        assert_eq!(tree(scene), start);
+        assert_tree(scene, &start, "");
     });
 }

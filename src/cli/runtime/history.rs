@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use srt_protocol::events::printable;
+use srt_protocol::events::inert;
 use srt_workspace::history::{self, Bounds, UndoOptions};
 
 use super::source::Source;
@@ -79,7 +79,7 @@ fn required() -> Result<history::History> {
 }
 
 fn shown(path: &Path) -> String {
-    printable(&path.to_string_lossy())
+    inert(&path.to_string_lossy())
 }
 
 impl Selection {
@@ -127,7 +127,7 @@ impl History {
                 when.to_string(),
                 status,
                 run.files.to_string(),
-                printable(&format!("{:.100}", run.command)),
+                inert(&format!("{:.100}", run.command)),
             ]
         };
         super::print(match self.json {
@@ -198,7 +198,7 @@ pub(super) fn page(patch: &[u8]) -> Result<()> {
             ("+", "32"),
             ("-", "31"),
         ];
-        let text = Vec::from_iter(line.split('\t').map(printable)).join("\t");
+        let text = Vec::from_iter(line.split('\t').map(inert)).join("\t");
         match colours
             .iter()
             .find(|(start, _)| is_coloured && line.starts_with(start))
@@ -268,14 +268,14 @@ impl Undo {
                 "restored"
             };
             super::print(String::from_iter(
-                listed.map(|path| format!("{verb} {}\n", printable(&near(path)))),
+                listed.map(|path| format!("{verb} {}\n", inert(&near(path)))),
             ))?;
             undone.left.iter().for_each(|(path, reason)| {
-                eprintln!("left alone {}: {reason}", printable(&near(path)))
+                eprintln!("left alone {}: {reason}", inert(&near(path)))
             });
             eprintln!(
                 "Run {id}, {}: {verb} {count}, left alone {}.",
-                printable(&format!("{:.60}", undone.run.command)),
+                inert(&format!("{:.60}", undone.run.command)),
                 undone.left.len()
             );
             if !undone.left.is_empty() && !self.force {

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use srt_protocol::control::{Client, Description, Registry};
-use srt_protocol::events::printable;
+use srt_protocol::events::inert;
 
 const COMMAND_WIDTH: usize = 40;
 
@@ -75,7 +75,7 @@ fn table(sandboxes: &[Running]) -> String {
             age,
             &one.questions.to_string(),
         ]
-        .map(printable)
+        .map(inert)
     };
     super::table(
         ["NAME", "WORKSPACE", "COMMAND", "AGE", "QUESTIONS"],

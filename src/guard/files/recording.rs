@@ -138,7 +138,7 @@ impl Recording {
                 .state(&path)
                 .ok()
                 .flatten()
-                .filter(|_| !excused.contains(&path))
+                .filter(|state| state.kind().is_file() && !excused.contains(&path))
             else {
                 continue;
             };
@@ -177,12 +177,16 @@ impl Recording {
         }
     }
 
-    fn keep(&mut self, command: u32, path: &Path, keep: Keep) -> io::Result<()> {
+    /// With `is_again` this call may have changed `path` already.
+    fn keep(&mut self, command: u32, path: &Path, keep: Keep, is_again: bool) -> io::Result<()> {
         let state = self.history.state(path)?;
         let recorder = self
             .runs
             .get_mut(&command)
             .ok_or_else(|| io::Error::other("the run has no record"))?;
+        if is_again {
+            recorder.after(path, state.clone());
+        }
         state
             .iter()
             .filter(|_| keep != Keep::File)
@@ -216,11 +220,12 @@ impl Request<'_> {
             return Ok(());
         }
         let (command, is_first) = (self.command, self.touched.is_empty());
+        let is_again = self.touched.last().is_some_and(|last| last == path);
         let kept = self.as_owner(|recording| {
             if is_first {
                 recording.take_closings(&[]);
             }
-            recording.keep(command, path, keep)
+            recording.keep(command, path, keep, is_again)
         })?;
         kept.map(|()| self.touched.push(path.to_owned()))
             .map_err(|error| {

@@ -51,6 +51,19 @@ impl Registry {
 
     /// Takes `name`, unless a sandbox that runs has it.
     pub fn claim(&self, name: &str) -> Result<Claim> {
+        // The folder goes with its last socket, perhaps just now.
+        let is_gone = |error: &anyhow::Error| {
+            error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == ErrorKind::NotFound)
+        };
+        (0..8)
+            .map(|_| self.bind(name))
+            .find(|claimed| !claimed.as_ref().is_err_and(is_gone))
+            .unwrap_or_else(|| self.bind(name))
+    }
+
+    fn bind(&self, name: &str) -> Result<Claim> {
         let folder = self
             .make()
             .with_context(|| format!("cannot make {}", self.0.display()))?;
@@ -143,10 +156,11 @@ impl Registry {
         names
     }
 
-    /// Removes the socket of `name` if nothing answers there.
+    /// Removes the socket of `name` if nothing answers there, and the folder if that was the last.
     pub fn forget(&self, name: &str) {
         if let Ok(folder) = File::open(&self.0) {
             self.remove_if_dead(&folder, name);
+            let _ = fs::remove_dir(&self.0);
         }
     }
 

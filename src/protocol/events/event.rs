@@ -186,12 +186,17 @@ fn misleads(c: char) -> bool {
 /// A workload's text as one inert line. Angle brackets are escaped too, so that a file's name
 /// cannot close the `<sandbox_violations>` block that a model reads.
 pub fn printable(text: &str) -> String {
+    inert(text).replace('<', "\\u{3c}").replace('>', "\\u{3e}")
+}
+
+/// The same for a terminal alone, where angle brackets mean nothing.
+pub fn inert(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        match c {
-            '<' | '>' => shown.extend(c.escape_unicode()),
-            _ if misleads(c) => shown.extend(c.escape_default()),
-            _ => shown.push(c),
+        if misleads(c) {
+            shown.extend(c.escape_default())
+        } else {
+            shown.push(c)
         }
     }
     shown

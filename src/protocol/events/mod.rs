@@ -8,7 +8,7 @@ mod summary;
 use std::sync::Arc;
 
 use config_translator::policy::Verdict;
-pub use event::{Event, Rule, escaped_line, printable};
+pub use event::{Event, Rule, escaped_line, inert, printable};
 pub use fix::{Action, Fix};
 pub use read::read_log;
 use serde::{Deserialize, Serialize};

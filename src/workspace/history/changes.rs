@@ -54,6 +54,15 @@ pub(super) struct Stored {
 
 impl History {
     pub(super) fn changes(&self, run: u64) -> Result<Changes> {
+        self.changes_as(run, &|path| self.state(path))
+    }
+
+    /// `state` says what bears a path now.
+    pub(super) fn changes_as(
+        &self,
+        run: u64,
+        state: &dyn Fn(&Path) -> io::Result<Option<State>>,
+    ) -> Result<Changes> {
         let read = || {
             let journal = File::open(self.file(run, JOURNAL))?;
             let status = journal.metadata()?;
@@ -105,7 +114,7 @@ impl History {
             read().with_context(|| format!("cannot read the journal of run {run}"))?;
         for (path, change) in &mut changes.paths {
             if change.stage != Stage::Settled
-                && let Ok(now) = self.state(path)
+                && let Ok(now) = state(path)
                 && change.could_have_left(now.as_ref(), changes.end)
             {
                 change.after = now;
@@ -212,8 +221,9 @@ impl PathChange {
     fn could_have_left(&self, now: Option<&State>, end: i64) -> bool {
         let is_same_file = self.after.as_ref().map(|after| after.id) == now.map(|now| now.id);
         let outline = |state: &State| (state.mode, state.size);
-        let is_rewritten =
-            self.stage == Stage::Closed && self.after.as_ref().map(outline) != now.map(outline);
+        let is_rewritten = self.stage == Stage::Closed
+            && self.after.as_ref().is_some_and(|after| after.links == 1)
+            && self.after.as_ref().map(outline) != now.map(outline);
         !is_rewritten
             && (is_same_file || self.stage == Stage::Begun)
             && now.is_none_or(|now| now.ctime <= end || now.kind().is_dir())

@@ -44,8 +44,10 @@ struct Tracked {
     is_shared: bool,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone)]
 struct Kept {
+    /// As the run found it, under whichever name it met first.
+    first: State,
     is_linked: bool,
     is_copied: bool,
 }
@@ -177,21 +179,33 @@ impl Recorder {
             }
             self.old.extend(
                 file.filter(|file| !self.old.contains_key(&file.id))
-                    .map(|file| (file.id, Kept::default())),
+                    .map(|file| {
+                        (
+                            file.id,
+                            Kept {
+                                first: file.clone(),
+                                is_linked: false,
+                                is_copied: false,
+                            },
+                        )
+                    }),
             );
         }
         if let Some(file) = file.filter(|file| self.old.contains_key(&file.id)) {
             self.keep(path, file, keep)?;
         }
         if is_first {
+            let before = file
+                .map(|file| self.old[&file.id].first.clone())
+                .or(state.clone());
             let mark = self.unwritten.len();
-            self.note(&Line::Before(Name(path.to_owned()), state.clone()));
+            self.note(&Line::Before(Name(path.to_owned()), before.clone()));
             self.flush()
                 .inspect_err(|_| self.unwritten.truncate(mark))?;
             self.paths.insert(
                 path.to_owned(),
                 Tracked {
-                    before: state.clone(),
+                    before,
                     left: state,
                     is_open: true,
                     is_shared: false,
@@ -218,7 +232,7 @@ impl Recorder {
     }
 
     fn keep(&mut self, path: &Path, file: &State, keep: Keep) -> io::Result<()> {
-        let mut kept = self.old[&file.id];
+        let mut kept = self.old[&file.id].clone();
         let links = keep == Keep::File && !kept.is_linked && (!kept.is_copied || file.links > 1);
         let mut copies = keep == Keep::Content && !kept.is_copied;
         if !links && !copies {
@@ -320,14 +334,25 @@ impl Recorder {
             let Ok(now) = self.history.state(path) else {
                 continue;
             };
+            // A mode can be changed under another of a file's names.
+            let is_alone = tracked
+                .left
+                .as_ref()
+                .is_none_or(|left| left.links == 1 || left.kind().is_dir());
             let outline = |state: &Option<State>| {
-                state.as_ref().map(|state| (state.id, state.mode & !0o6000))
+                state
+                    .as_ref()
+                    .map(|state| (state.id, is_alone.then_some(state.mode & !0o6000)))
             };
             if outline(&now) != outline(&tracked.left)
                 || now.as_ref().is_some_and(|now| is_written(now.id))
             {
                 continue;
             }
+            let now = match now {
+                Some(now) if self.release(now.id) => self.history.state(path)?,
+                other => other,
+            };
             let is_at_risk = |file: &&State| {
                 self.old.get(&file.id).is_some_and(|kept| !kept.is_copied)
                     && journal::differs(tracked.before.as_ref(), Some(file))

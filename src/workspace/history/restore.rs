@@ -54,6 +54,15 @@ impl<'a> Restorer<'a> {
         }
     }
 
+    pub fn is_at_work(&self) -> bool {
+        self.recorder.is_some()
+    }
+
+    /// Goes on with the journal as it reads now that the folders are open.
+    pub fn with(self, changes: &'a Changes) -> Self {
+        Self { changes, ..self }
+    }
+
     /// What bears `path`, as it would be had we not opened it.
     pub fn state(&self, path: &Path) -> io::Result<Option<State>> {
         Ok(self.history.state(path)?.map(|state| State {
@@ -112,7 +121,8 @@ impl<'a> Restorer<'a> {
     pub fn open_folders(&mut self) -> Result<()> {
         for (path, change) in &self.changes.paths {
             let is_closed = |state: &State| state.kind().is_dir() && state.mode & 0o700 != 0o700;
-            if change.after.as_ref().is_some_and(is_closed)
+            if (change.stage != super::changes::Stage::Settled
+                || change.after.as_ref().is_some_and(is_closed))
                 && let Ok(Some(now)) = self.history.state(path)
                 && is_closed(&now)
                 && self.set_mode(path, now.mode | 0o700).is_ok()
@@ -140,6 +150,24 @@ impl<'a> Restorer<'a> {
                 && let Err(error) = self.remove(path)
             {
                 failed.insert(path.clone(), error.to_string());
+            }
+        }
+        // A file that has kept one of its names gets the others back as links.
+        for (path, before) in changes.paths.iter().filter_map(|(path, change)| {
+            Some((
+                path,
+                change
+                    .before
+                    .as_ref()
+                    .filter(|before| before.links > 1 && before.kind().is_file())?,
+            ))
+        }) {
+            if let Ok(Some(now)) = self.history.state(path)
+                && now.id == before.id
+                && (steps.contains_key(path)
+                    || self.history.is_as_before(changes, path, Some(&now)))
+            {
+                self.placed.insert(before.id, path.clone());
             }
         }
         for path in steps.keys() {
@@ -261,7 +289,19 @@ impl<'a> Restorer<'a> {
                 &mut open_held(&handle, OFlags::WRONLY | OFlags::TRUNC)?,
             )?;
         }
+        self.drop_link(before.id);
         Ok(())
+    }
+
+    /// A file that has its name again needs none in the record.
+    fn drop_link(&mut self, id: FileId) {
+        self.recorder
+            .iter_mut()
+            .for_each(|recorder| _ = recorder.release(id));
+        let _ = self
+            .history
+            .stored(self.changes.run, id, false)
+            .map(|stored| std::fs::remove_file(stored.path));
     }
 
     fn content(&self, before: &State) -> io::Result<File> {
@@ -281,6 +321,9 @@ impl<'a> Restorer<'a> {
                 .and_then(|handle| link(&handle))
                 .is_ok()
         {
+            if State::at(folder, name)?.is_some_and(|now| now.id == before.id) {
+                self.drop_link(before.id);
+            }
             return Ok(());
         }
         let runs = self
@@ -306,12 +349,7 @@ impl<'a> Restorer<'a> {
                         &mut open_held(&itself.handle, OFlags::WRONLY | OFlags::TRUNC)?,
                     )?;
                 }
-                self.recorder
-                    .iter_mut()
-                    .for_each(|recorder| _ = recorder.release(before.id));
-                let _ = history
-                    .stored(run, before.id, false)
-                    .map(|stored| std::fs::remove_file(stored.path));
+                self.drop_link(before.id);
                 return Ok(());
             }
         }

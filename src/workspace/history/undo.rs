@@ -63,7 +63,13 @@ impl History {
         if !options.dry_run {
             restorer.open_folders()?;
         }
-        let (steps, mut left) = self.plan(&changes, &restorer, &within, options.force)?;
+        let opened = restorer
+            .is_at_work()
+            .then(|| self.changes_as(run.id, &|path| restorer.state(path)))
+            .transpose()?;
+        let changes = opened.as_ref().unwrap_or(&changes);
+        let mut restorer = restorer.with(changes);
+        let (steps, mut left) = self.plan(changes, &restorer, &within, options.force)?;
         if !options.dry_run {
             left.extend(restorer.restore(&steps));
         }

@@ -13,13 +13,15 @@ mod work;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-const PARTS: [(&str, fn()); 8] = [
+const PARTS: [(&str, fn()); 10] = [
     ("start", start::run),
     ("memory", memory::run),
     ("files", work::files),
     ("hidden", hidden::run),
     ("cargo", work::cargo),
     ("npm", work::npm),
+    ("installers", work::installers),
+    ("suite", work::suite),
     ("network", network::run),
     ("engine", engine::run),
 ];

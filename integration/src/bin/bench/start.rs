@@ -60,6 +60,16 @@ pub fn run() {
         })
     });
     row("`srt true`", times[0], "bubblewrap", times[1]);
+    let lasting = plain.detach(&[]);
+    let times = medians(300, 2, |case| {
+        with_true(if case == 0 {
+            lasting.srt()
+        } else {
+            plain.srt()
+        })
+    });
+    row("`srt --in box true`", times[0], "`srt true`", times[1]);
+    drop(lasting);
     if reference(&plain).is_some() {
         let times = medians(9, 2, |case| {
             with_true(if case == 0 {
@@ -80,6 +90,12 @@ pub fn run() {
         "an empty folder",
         times[1],
     );
+    let times = medians(200, 2, |case| {
+        let mut srt = large.srt();
+        srt.args((case == 0).then_some("--record"));
+        with_true(srt)
+    });
+    row("The same with `--record`", times[0], "without", times[1]);
     let mut hiding = settings();
     hiding["filesystem"]["denyRead"] = json!(["~/.ssh", "~/.aws", "**/.env"]);
     large.set(hiding);

@@ -8,31 +8,71 @@ use serde_json::json;
 
 use crate::{medians, row};
 
-/// Times the shell line `work` inside and outside, with `reset` run before each.
-fn compare(scene: &Scene, name: &str, rounds: usize, reset: &str, work: &str, as_caller: bool) {
-    let shell = |front: &[&str], script: &str| {
-        let mut command = if as_caller {
-            Command::new("env")
-        } else {
-            scene.command("env")
+/// What a shell line runs under.
+#[derive(Clone, Copy)]
+pub enum Under {
+    Nothing,
+    Srt,
+    Recording,
+    /// A listener with so many threads, which performs each call and decides nothing.
+    Floor(u8),
+}
+
+/// A shell line to time.
+pub struct Work<'a> {
+    pub scene: &'a Scene,
+    pub name: &'a str,
+    pub rounds: usize,
+    /// It runs outside, before each round.
+    pub reset: &'a str,
+    pub line: &'a str,
+}
+
+impl Work<'_> {
+    fn shell(&self, under: Under, script: &str) -> Command {
+        let mut command = self.scene.command("env");
+        if self.scene.has("../as-caller") {
+            command
+                .envs(std::env::vars_os())
+                .env("XDG_CACHE_HOME", self.scene.home.join(".cache"));
+        }
+        match under {
+            Under::Nothing => &mut command,
+            Under::Srt | Under::Recording => command
+                .arg(integration::binary("srt"))
+                .arg("-s")
+                .arg(&self.scene.settings)
+                .args(matches!(under, Under::Recording).then_some("--record")),
+            Under::Floor(threads) => command
+                .arg(integration::binary("floor"))
+                .arg(threads.to_string()),
         };
+        command.args(["sh", "-ec", script]);
         command
-            .current_dir(&scene.work)
-            .args(front)
-            .args(["sh", "-ec", script]);
-        command
-    };
-    let srt = integration::binary("srt");
-    let inside = [
-        srt.to_str().unwrap(),
-        "-s",
-        scene.settings.to_str().unwrap(),
-    ];
-    let times = medians(rounds, 2, |case| {
-        shell(&[], &format!("{reset}; sync")).run().ok();
-        shell(if case == 0 { &inside } else { &[] }, work)
-    });
-    row(name, times[0], "no sandbox", times[1]);
+    }
+
+    /// Prints a row for `srt` beside each of `others`.
+    pub fn compare(&self, others: &[Under]) {
+        let cases = [&[Under::Srt], others].concat();
+        let times = medians(self.rounds, cases.len(), |case| {
+            self.shell(Under::Nothing, &format!("{}; sync", self.reset))
+                .run()
+                .ok();
+            self.shell(cases[case], self.line)
+        });
+        for (other, time) in others.iter().zip(&times[1..]) {
+            match other {
+                Under::Recording => row(
+                    &format!("{}, with `--record`", self.name),
+                    *time,
+                    "without",
+                    times[0],
+                ),
+                Under::Floor(_) => row(self.name, times[0], "the floor", *time),
+                Under::Nothing | Under::Srt => row(self.name, times[0], "no sandbox", *time),
+            }
+        }
+    }
 }
 
 pub fn files() {
@@ -46,32 +86,58 @@ pub fn files() {
     scene.outside("tar cf files.tar source; cd source; git init -q; git add -A; git -c gc.auto=0 commit -qm all; git gc -q").ok();
     // Each run writes to a new folder: ext4 is slow to use the inodes of files just removed.
     let fresh = "mkdir -p old; if [ -e out ]; then mv out $(mktemp -du old/XXXXXX); fi; mkdir out";
-    compare(
-        scene,
+    let time = |name, reset: &str, line, others: &[Under]| {
+        Work {
+            scene,
+            name,
+            rounds: 7,
+            reset,
+            line,
+        }
+        .compare(others)
+    };
+    time(
         "Unpacking 9,000 files",
-        9,
         fresh,
         "tar xf files.tar -C out",
-        false,
+        &[Under::Nothing, Under::Floor(1), Under::Recording],
     );
-    let clone = format!("{fresh}; git clone -qn source out");
-    compare(
-        scene,
-        "Checking out 9,000 files",
-        9,
-        &clone,
+    time(
+        "Two unpacks at once",
+        &format!("{fresh} out/a out/b"),
+        "tar xf files.tar -C out/a & tar xf files.tar -C out/b; wait",
+        &[Under::Floor(2)],
+    );
+    time(
+        "`cp -al` of them",
+        fresh,
+        "cp -al source/[0-9]* out",
+        &[Under::Floor(1)],
+    );
+    time(
+        "`rm -r` of them",
+        &format!("{fresh}; tar xf files.tar -C out"),
+        "rm -r out",
+        &[Under::Floor(1), Under::Recording],
+    );
+    time(
+        "Checking them out with git",
+        &format!("{fresh}; git clone -qn source out"),
         "git -C out reset -q --hard",
-        false,
+        &[Under::Nothing],
     );
-    let suite = "/usr/bin/python3 -m unittest -q test.test_json test.test_argparse test.test_csv test.test_zipfile 2> /dev/null";
-    compare(
-        scene,
-        "A test suite (four of CPython's modules)",
-        3,
-        ":",
-        suite,
-        false,
-    );
+}
+
+pub fn suite() {
+    let line = "/usr/bin/python3 -m unittest -q test.test_json test.test_argparse test.test_csv test.test_zipfile 2> /dev/null";
+    Work {
+        scene: &Scene::new(User::Ordinary),
+        name: "A test suite: four of CPython's modules",
+        rounds: 3,
+        reset: ":",
+        line,
+    }
+    .compare(&[Under::Nothing]);
 }
 
 /// The caller's own, with cargo's caches writable, after `prepare` has fetched what it needs.
@@ -79,7 +145,9 @@ fn callers_scene(prepare: &str) -> Scene {
     let is_root = rustix::process::geteuid().is_root();
     let scene = Scene::new(if is_root { User::Root } else { User::Ordinary });
     let caches = std::env::var("CARGO_HOME").unwrap_or("~/.cargo".into());
-    scene.set(json!({"filesystem": {"allowWrite": [".", caches]}}));
+    scene.set(json!({"filesystem": {"allowWrite": [".", "../cache", caches]}}));
+    scene.write("../as-caller", "");
+    scene.mkdir("../cache");
     Command::new("sh")
         .current_dir(&scene.work)
         .args(["-ec", prepare])
@@ -92,14 +160,14 @@ pub fn cargo() {
     let scene =
         callers_scene("cargo new -q app; cd app; cargo add -q serde_json regex; cargo fetch -q");
     let build = "cd app; CARGO_TARGET_DIR=target cargo build -q --offline -j2";
-    compare(
-        &scene,
-        "`cargo build`, two jobs",
-        3,
-        "rm -rf app/target",
-        build,
-        true,
-    );
+    Work {
+        scene: &scene,
+        name: "`cargo build`, two jobs",
+        rounds: 3,
+        reset: "rm -rf app/target",
+        line: build,
+    }
+    .compare(&[Under::Nothing, Under::Recording]);
 }
 
 pub fn npm() {
@@ -108,12 +176,50 @@ pub fn npm() {
         "echo {{}} > package.json; npm install --silent --package-lock-only --cache cache eslint@9 typescript@5 webpack@5; {install}"
     ));
     let aside = "mv node_modules $(mktemp -du old-XXXXXX)";
-    compare(
-        &scene,
-        "`npm ci`",
-        11,
-        aside,
-        &format!("{install} --offline"),
-        true,
+    Work {
+        scene: &scene,
+        name: "`npm ci`",
+        rounds: 7,
+        reset: aside,
+        line: &format!("{install} --offline"),
+    }
+    .compare(&[Under::Nothing, Under::Recording]);
+}
+
+/// Each links its files from a warm cache in another write root.
+pub fn installers() {
+    let scene = &callers_scene(
+        r#"npm install --silent --prefix ../tools bun pnpm@10; uv venv -q .venv
+    echo '{"dependencies": {"eslint": "9", "typescript": "5", "webpack": "5"}}' > package.json"#,
     );
+    let aside = "for old in node_modules site; do if [ -e $old ]; then mv $old $(mktemp -du old-XXXXXX); fi; done";
+    for (name, line, offline) in [
+        (
+            "uv",
+            "uv pip install -q --cache-dir ../cache/uv --target site django sympy pandas",
+            "--offline",
+        ),
+        (
+            "bun",
+            "../tools/node_modules/.bin/bun install --silent --cache-dir ../cache/bun",
+            "--frozen-lockfile",
+        ),
+        (
+            "pnpm",
+            "../tools/node_modules/.bin/pnpm install --silent --store-dir ../cache/pnpm",
+            "--offline",
+        ),
+    ] {
+        let work = Work {
+            scene,
+            name: &format!("{name}, from a warm cache"),
+            rounds: 7,
+            reset: aside,
+            line: &format!("{line} {offline}"),
+        };
+        work.shell(Under::Nothing, &format!("{aside}; {line}"))
+            .run()
+            .ok();
+        work.compare(&[Under::Nothing, Under::Floor(2)]);
+    }
 }

@@ -103,8 +103,11 @@ impl Follower {
                 };
                 match self.files.change(&change, ceiling) {
                     Ok(change) => {
-                        self.remount_for(&change)?;
-                        owner.send(&change, &[mounts::copy_root()?.as_fd()])?;
+                        let root = self.remount_for(&change).and_then(|()| mounts::copy_root());
+                        owner.send(
+                            &change,
+                            &[root.inspect_err(|error| _ = owner.fail(error))?.as_fd()],
+                        )?;
                     }
                     Err(refusal) => _ = owner.fail(&anyhow::anyhow!(refusal)),
                 }

@@ -60,6 +60,8 @@ pub struct View {
     outside: OwnedFd,
     inside: OwnedFd,
     root: OwnedFd,
+    /// Our own. A container's `/proc` does not have this process.
+    namespaces: OwnedFd,
     /// The filesystems that only we can write. Nothing is ever made on any other.
     own: Vec<FilesystemId>,
     /// The folders that a change of the rules has mounted over. The workload may still be inside.
@@ -73,6 +75,7 @@ fn enter(namespace: BorrowedFd<'_>) -> Result<()> {
 impl View {
     /// It leaves this process in `outside`.
     pub fn new(outside: OwnedFd, inside: OwnedFd, own: Vec<FilesystemId>) -> Result<Self> {
+        let namespaces = fs::open("/proc/self/ns", HANDLE, Mode::empty())?;
         enter(inside.as_fd())?;
         let root = fs::open("/", HANDLE, Mode::empty())?;
         enter(outside.as_fd())?;
@@ -80,6 +83,7 @@ impl View {
             outside,
             inside,
             root,
+            namespaces,
             own,
             covered: Vec::new(),
         })
@@ -164,11 +168,10 @@ impl View {
     /// Turns the view to a copy of the sandbox's mounts, which no workload sees. Gives what
     /// [`Self::turn_back`] needs.
     pub fn turn_to_copy(&mut self) -> Result<[OwnedFd; 2]> {
-        let namespaces = fs::open("/proc/self/ns", HANDLE, Mode::empty())?;
         let (inside, root) = self.visit(|| {
             srt_sys::process::unshare(rustix::thread::UnshareFlags::NEWNS)?;
             Ok::<_, Errno>((
-                fs::openat(&namespaces, "mnt", OFlags::CLOEXEC, Mode::empty())?,
+                fs::openat(&self.namespaces, "mnt", OFlags::CLOEXEC, Mode::empty())?,
                 fs::open("/", HANDLE, Mode::empty())?,
             ))
         })?;
