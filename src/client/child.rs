@@ -150,7 +150,7 @@ mod tests {
         assert_eq!(
             annotate(b"failed", &[Event::new(AuditRecord::refused_write("/a"))]),
             "failed\n<sandbox_violations>\n  file-write /a; to allow it, add \"/a\" to \
-             filesystem.allowWrite\n</sandbox_violations>\n"
+             filesystem.allowWrite, or run: srt-runtime allow write /a\n</sandbox_violations>\n"
         );
     }
 }

@@ -26,7 +26,8 @@ fn a_refusal_comes_back_with_its_command_and_annotates_its_errors() {
     let annotated = annotate(&refused.stderr, &refused.violations);
     assert!(
         annotated.starts_with("touch: ")
-            && annotated.ends_with("filesystem.allowWrite\n</sandbox_violations>\n")
+            && annotated.contains("filesystem.allowWrite, or run: srt-runtime allow write")
+            && annotated.ends_with("\n</sandbox_violations>\n")
     );
     assert!(sandbox.may_write("inside").allowed && !sandbox.may_write("../outside").allowed);
 }

@@ -174,7 +174,7 @@ impl<'a> Machine<'a> {
     /// The runtime's processes, cgroups and state that are still there, one on each line.
     pub fn leftovers(&self) -> String {
         let script = "ps -e -o stat=,comm=,args= | grep -v '^Z' | grep -E '^[^ ]+ +srt' || true
-            find /sys/fs/cgroup /run -type d -path '*/srt-runtime/*' -prune -print -o -type d -name 'srt-[0-9a-f]*' -print";
+            find /sys/fs/cgroup /run -type d -path '*/srt-runtime/*' ! '(' -name .sandboxes -empty ')' -prune -print -o -type d -name 'srt-[0-9a-f]*' -print";
         self.sh(script).ok().to_owned()
     }
 

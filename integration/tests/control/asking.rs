@@ -86,6 +86,27 @@ fn listed_paths_are_asked_about_reads_included() {
 }
 
 #[test]
+fn no_answer_or_wider_grant_opens_more_than_was_asked() {
+    each_user(|scene| {
+        scene
+            .outside("mkdir -p ~/a/denied; echo secret | tee ~/a/key ~/a/masked ~/a/denied/x.json")
+            .ok();
+        scene.set(json!({
+"filesystem": {"askRead": ["~/a/key", "~/a/masked", "~/a/**/*.json"], "denyRead": ["~/a/denied"]},
+"credentials": {"files": [{"path": "~/a/masked", "mode": "mask", "injectHosts": []}]},
+}));
+        let mut shell = Shell::start(scene, &[]);
+        assert!(!shell.can("grep -q secret ~/a/masked") && !shell.can("cat ~/a/denied/x.json"));
+        shell.begin("grep -q secret ~/a/key");
+        eventually("it is asked", || waiting(scene) == 1);
+        scene.outside("srt-runtime allow write ~/a").ok();
+        assert_eq!(waiting(scene), 1);
+        Approver::start(scene).answer("once", false);
+        assert!(shell.succeeded());
+    });
+}
+
+#[test]
 fn no_answer_in_time_means_no_and_a_flood_is_shown_a_few_at_a_time() {
     let scene = Scene::new(User::Ordinary);
     scene.set(json!({"askTimeout": "1s"}));

@@ -17,8 +17,8 @@ def show(path):
     mode, what = status.st_mode, ""
     if stat.S_ISLNK(mode): what = os.readlink(path)
     elif stat.S_ISREG(mode) or stat.S_ISDIR(mode): os.chmod(path, mode | 0o500) if mode & 0o500 != 0o500 and stat.S_ISDIR(mode) or not mode & 0o400 else 0
-    if stat.S_ISREG(mode): what = hashlib.md5(open(path, "rb").read()).hexdigest(), first.setdefault(status.st_ino, path), status.st_nlink, status.st_mtime_ns
-    print(ascii(path), oct(mode), status.st_gid, ascii(what))
+    if stat.S_ISREG(mode): what = hashlib.md5(open(path, "rb").read()).hexdigest(), first.setdefault(status.st_ino, path), status.st_mtime_ns
+    print(ascii(path), oct(mode), status.st_gid, ascii(what), "links", status.st_nlink)
     if stat.S_ISDIR(mode):
         for name in sorted(os.listdir(path)): show(os.path.join(path, name))
     if os.lstat(path).st_mode != mode: os.chmod(path, mode)

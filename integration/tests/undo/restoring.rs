@@ -102,6 +102,21 @@ fn each_command_of_a_lasting_sandbox_is_a_run_and_a_path_can_be_undone_alone() {
 }
 
 #[test]
+fn a_repository_that_the_user_has_committed_to_since_stays_whole() {
+    each_user(|scene| {
+        for since in ["git commit -q --allow-empty -m mine", "git branch mine"] {
+            scene.start_over(&format!(
+                "{PROJECT}; git config user.name t; git config user.email t@t"
+            ));
+            record(scene, "echo 2 > src/a; git commit -qam two").ok();
+            record(scene, "touch -d 2001-01-01 .git/index; git status").ok();
+            scene.outside(&format!("sleep 0.05; {since}; srt-runtime undo; git fsck --no-dangling && git log --all > /dev/null")).ok();
+            assert_eq!(scene.read("src/a"), "one\nedited\n");
+        }
+    });
+}
+
+#[test]
 fn an_undo_follows_no_planted_link() {
     each_user(|scene| {
         scene

@@ -86,7 +86,7 @@ impl Allow {
         );
         sandbox.client.call(&Request::Grant(grant.clone()))?;
         if self.save {
-            save(&sandbox.description, &grant)
+            save(&sandbox.description, &grant).context("it is granted for this run alone")
         } else {
             Ok(())
         }
@@ -98,7 +98,7 @@ fn save_for_next_run(grant: &Grant) -> Result<()> {
     let source = super::source::Source { settings: None };
     let file = source
         .file()
-        .context("--save: there are no settings to add it to; make them with `srt-runtime init`")?;
+        .context("--save: there are no settings to add it to; make them with `srt-runtime init`, or `srt-runtime trust` those that are there")?;
     let text = |path: &Path| path.to_string_lossy().into_owned();
     save(
         &Description {

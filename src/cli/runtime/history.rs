@@ -262,14 +262,22 @@ impl Undo {
                 .restored
                 .iter()
                 .take(if self.dry_run { count } else { 20 });
-            let verb = if self.dry_run {
-                "would restore"
+            let (verb, removal) = if self.dry_run {
+                ("would restore", "would remove")
             } else {
-                "restored"
+                ("restored", "removed")
             };
-            super::print(String::from_iter(
-                listed.map(|path| format!("{verb} {}\n", inert(&near(path)))),
-            ))?;
+            super::print(String::from_iter(listed.map(|path| {
+                format!(
+                    "{} {}\n",
+                    if undone.removed.contains(path) {
+                        removal
+                    } else {
+                        verb
+                    },
+                    inert(&near(path))
+                )
+            })))?;
             undone.left.iter().for_each(|(path, reason)| {
                 eprintln!("left alone {}: {reason}", inert(&near(path)))
             });

@@ -41,12 +41,13 @@ impl Request<'_> {
             .parent()
             .filter(|folder| folder.parent().is_some())
             .and_then(Path::to_str);
-        let question = Question::new(
+        let mut question = Question::new(
             access,
             target.to_owned(),
             folder.map(str::to_owned),
             self.state.procfs.program(self.caller),
         );
+        question.reason = (*rule != UNLISTED).then(|| rule.to_string());
         self.question.set(Some(question));
         true
     }

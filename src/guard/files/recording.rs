@@ -26,6 +26,9 @@ use crate::request::{Reply, Request};
 /// How often a run with open files shows that it is alive.
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
+/// Past so many open files, the closing of one more counts as someone else's.
+const MAX_WRITERS: usize = 1 << 20;
+
 /// The records of the runs that one guard serves.
 pub struct Recording {
     history: History,
@@ -184,6 +187,13 @@ impl Recording {
             .runs
             .get_mut(&command)
             .ok_or_else(|| io::Error::other("the run has no record"))?;
+        // No closing is told of a file that has no name.
+        if let Some(last) = state
+            .as_ref()
+            .filter(|state| keep == Keep::File && state.links == 1)
+        {
+            self.writers.remove(&last.id);
+        }
         if is_again {
             recorder.after(path, state.clone());
         }
@@ -296,7 +306,7 @@ impl Request<'_> {
                 match (&state, path.parent()) {
                     (Some(state), Some(folder)) if state.kind().is_file() => {
                         recording.watch(folder);
-                        if writes {
+                        if writes && recording.writers.len() < MAX_WRITERS {
                             recording.writers.entry(state.id).or_insert((command, 0)).1 += 1;
                         }
                     }

@@ -64,7 +64,7 @@ mod tests {
         }
         assert_eq!(
             summary.to_string(),
-            "  file-write /a, 2 times; to allow it, add \"/a\" to filesystem.allowWrite\n  and 2 more\n"
+            "  file-write /a, 2 times; to allow it, add \"/a\" to filesystem.allowWrite, or run: srt-runtime allow write /a\n  and 2 more\n"
         );
     }
 }

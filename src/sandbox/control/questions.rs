@@ -227,8 +227,14 @@ impl Session {
             .open
             .iter()
             .find(|open| is_it(open))
-            .map(|open| open.question.grant(reply.wider));
-        let grant = grant.with_context(|| format!("question {} no longer waits", reply.id))?;
+            .map(|open| {
+                (
+                    open.question.grant(reply.wider),
+                    open.question.reason.clone(),
+                )
+            });
+        let (grant, reason) =
+            grant.with_context(|| format!("question {} no longer waits", reply.id))?;
         let is_allowed = reply.answer != Answer::No;
         let word = format!("{:?}", reply.answer).to_lowercase();
         self.note(
@@ -245,6 +251,17 @@ impl Session {
                 approved.extend((approved.len() < MAX_WAITING).then(|| grant.clone()));
                 Ok(())
             }
+            Answer::Run | Answer::Save
+                if grant.target.starts_with('/')
+                    && !config_translator::policy::files::resolve(grant.target.as_ref())
+                        .links
+                        .is_empty() =>
+            {
+                Err(anyhow::anyhow!(
+                    "{:?} is a symlink, so it can be answered for only once",
+                    grant.target
+                ))
+            }
             Answer::Run | Answer::Save => self.decide(&grant, true),
             Answer::Once | Answer::No => Ok(()),
         };
@@ -252,8 +269,12 @@ impl Session {
         if !is_allowed && !board.has_program() && board.refused.len() < MAX_WAITING {
             board.refused.insert(grant.clone());
         }
-        let settled =
-            board.take(|open| is_it(open) || (reply.wider && open.question.grant(true) == grant));
+        let settled = board.take(|open| {
+            is_it(open)
+                || (reply.wider
+                    && open.question.grant(true) == grant
+                    && open.question.reason == reason)
+        });
         drop(board);
         settled
             .into_iter()
@@ -279,8 +300,12 @@ impl Session {
             },
         );
         if is_allowed {
-            let covered = lock(&self.questions.board)
-                .take(|open| rules::covers(&grant, &open.question.grant(false)));
+            let covered = lock(&self.questions.board).take(|open| {
+                // What an ask rule names keeps its question under a grant for a folder above.
+                let asked = open.question.grant(false);
+                rules::covers(&grant, &asked)
+                    && (open.question.reason.is_none() || asked.target == grant.target)
+            });
             covered.into_iter().for_each(|open| open.settle(true));
         }
         Ok(())

@@ -247,13 +247,18 @@ impl Changes {
     pub fn count(&self) -> (usize, usize) {
         journal::count(
             self.paths
-                .values()
-                .map(|change| (change.before.as_ref(), change.after.as_ref())),
+                .iter()
+                .map(|(path, change)| (path, change.before.as_ref(), change.after.as_ref())),
         )
     }
 
     /// Whether a file in the record has been changed since the run, under another of its names.
+    pub fn is_touched_later(&self, state: &State) -> bool {
+        state.ctime > self.end
+    }
+
+    /// The same, for its content.
     pub fn is_later(&self, state: &State) -> bool {
-        state.mtime > self.end
+        state.mtime > self.end - SLACK
     }
 }

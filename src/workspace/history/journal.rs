@@ -114,9 +114,17 @@ impl State {
 
     /// Whether nothing but the inode tells the two apart, as far as that shows without reading them.
     pub(super) fn resembles(&self, other: &Self) -> bool {
-        (self.mode, &self.target) == (other.mode, &other.target)
+        let same_id = |a, b| a == b || is_unmapped(a) || is_unmapped(b);
+        same_id(self.owner.0, other.owner.0)
+            && same_id(self.owner.1, other.owner.1)
+            && (self.mode, &self.target) == (other.mode, &other.target)
             && (!self.kind().is_file() || (self.size, self.mtime) == (other.size, other.mtime))
     }
+}
+
+/// In an ordinary user's sandbox every other user and group looks like nobody.
+pub(super) fn is_unmapped(id: u32) -> bool {
+    id == 65534 && !rustix::process::geteuid().is_root()
 }
 
 /// Whether a path that had `before` has changed. A workload can set a file's mtime, but not its ctime.
@@ -129,13 +137,13 @@ pub(super) fn differs(before: Option<&State>, after: Option<&State>) -> bool {
     }
 }
 
-/// Counts changed files, and changed folders.
+/// Counts changed files, and changed folders. git's index does not count, since `git status` rewrites it.
 pub(super) fn count<'a>(
-    pairs: impl Iterator<Item = (Option<&'a State>, Option<&'a State>)>,
+    pairs: impl Iterator<Item = (&'a PathBuf, Option<&'a State>, Option<&'a State>)>,
 ) -> (usize, usize) {
     pairs
-        .filter(|(a, b)| differs(*a, *b))
-        .fold((0, 0), |(files, folders), (a, b)| {
+        .filter(|(path, a, b)| differs(*a, *b) && !path.ends_with(".git/index"))
+        .fold((0, 0), |(files, folders), (_, a, b)| {
             if a.iter().chain(&b).all(|state| state.kind().is_dir()) {
                 (files, folders + 1)
             } else {

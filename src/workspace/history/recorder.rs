@@ -20,6 +20,8 @@ use super::{
 
 /// Past so many paths in one run, a change to one more is refused.
 const MAX_PATHS: usize = 1_000_000;
+/// A long path counts once more for each time this many bytes.
+const PATH_BYTES: usize = 256;
 /// A file that was only moved, or only had its mode changed, needs no copy. So many bytes of them get
 /// one all the same, so that they can be restored whatever becomes of them later.
 const SPARE_COPIES: u64 = 32 << 20;
@@ -66,6 +68,7 @@ pub struct Recorder {
     /// The files that are older than the run.
     old: HashMap<FileId, Kept>,
     bytes: u64,
+    weight: usize,
     status: Option<u8>,
 }
 
@@ -122,6 +125,7 @@ impl History {
             paths: HashMap::new(),
             old: HashMap::new(),
             bytes: 3 * BLOCK,
+            weight: 0,
             status: None,
         })
     }
@@ -171,12 +175,13 @@ impl Recorder {
         let file = state.as_ref().filter(|state| state.kind().is_file());
         let is_first = !self.paths.contains_key(path);
         if is_first {
-            if self.paths.len() >= MAX_PATHS {
+            if self.weight >= MAX_PATHS {
                 return Err(io::Error::new(
                     ErrorKind::QuotaExceeded,
                     format!("a run can change {MAX_PATHS} paths"),
                 ));
             }
+            self.weight += 1 + path.as_os_str().len() / PATH_BYTES;
             self.old.extend(
                 file.filter(|file| !self.old.contains_key(&file.id))
                     .map(|file| {
@@ -374,8 +379,8 @@ impl Recorder {
         };
         let (files, folders) = journal::count(
             self.paths
-                .values()
-                .map(|tracked| (tracked.before.as_ref(), tracked.left.as_ref())),
+                .iter()
+                .map(|(path, tracked)| (path, tracked.before.as_ref(), tracked.left.as_ref())),
         );
         let ending = Ending {
             status,

@@ -25,6 +25,8 @@ pub(super) struct Restorer<'a> {
     modes: BTreeMap<PathBuf, u32>,
     /// Where each old file has its first name again.
     placed: HashMap<FileId, PathBuf>,
+    /// The files that someone has changed since the run, under a name that it did not remove.
+    others: std::collections::HashSet<FileId>,
 }
 
 impl History {
@@ -51,6 +53,7 @@ impl<'a> Restorer<'a> {
             recorder: None,
             modes: BTreeMap::new(),
             placed: HashMap::new(),
+            others: Default::default(),
         }
     }
 
@@ -246,9 +249,11 @@ impl<'a> Restorer<'a> {
         let Some(now) = State::at(&handle, "".as_ref())? else {
             return Ok(());
         };
+        if self.others.contains(&now.id) {
+            return Ok(());
+        }
         if now.owner != before.owner {
-            // In an ordinary user's sandbox every other owner looks like nobody.
-            let id = |id| Some(id).filter(|id| *id != 65534);
+            let id = |id| Some(id).filter(|id| !super::journal::is_unmapped(*id));
             let _ = fs::chownat(
                 &handle,
                 "",
@@ -341,6 +346,9 @@ impl<'a> Restorer<'a> {
             let is_intact = (now.size, now.mtime) == (before.size, before.mtime)
                 && history.stored(run, before.id, true).is_none()
                 || same_content(&content()?, &open_held(&itself.handle, OFlags::RDONLY)?)?;
+            let is_others = now.links > 1
+                && self.changes.is_touched_later(&now)
+                && itself.path.starts_with(history.file(run, ""));
             let may_rewrite = now.links > 1 && !self.changes.is_later(&now);
             if (is_intact || may_rewrite) && link(&itself.handle).is_ok() {
                 if !is_intact {
@@ -350,6 +358,8 @@ impl<'a> Restorer<'a> {
                     )?;
                 }
                 self.drop_link(before.id);
+                self.others
+                    .extend((is_others && is_intact).then_some(before.id));
                 return Ok(());
             }
         }

@@ -36,6 +36,8 @@ pub struct Undone {
     pub id: Option<u64>,
     /// The paths that are again as the run found them.
     pub restored: Vec<PathBuf>,
+    /// Those of them that the run had made, and that are gone.
+    pub removed: BTreeSet<PathBuf>,
     /// The paths that stay as they are, each with the reason.
     pub left: Vec<(PathBuf, String)>,
 }
@@ -59,6 +61,11 @@ impl History {
         ensure!(!run.is_running, "run {} has not ended", run.id);
         let changes = self.changes(run.id)?;
         let within = self.within(options.path.as_deref());
+        ensure!(
+            options.path.is_none() || changes.paths.keys().any(|path| path.starts_with(&within)),
+            "run {} has not changed {within:?}",
+            run.id
+        );
         let mut restorer = Restorer::new(self, &changes);
         if !options.dry_run {
             restorer.open_folders()?;
@@ -73,15 +80,21 @@ impl History {
         if !options.dry_run {
             left.extend(restorer.restore(&steps));
         }
-        let restored = steps
+        let restored: Vec<_> = steps
             .into_keys()
             .filter(|path| !left.contains_key(path))
+            .collect();
+        let removed = restored
+            .iter()
+            .filter(|path| changes.paths[*path].before.is_none())
+            .cloned()
             .collect();
         let id = restorer.finish(u8::from(!left.is_empty()))?;
         Ok(Undone {
             run,
             id,
             restored,
+            removed,
             left: left.into_iter().collect(),
         })
     }
@@ -123,6 +136,33 @@ impl History {
             }
         }
         Ok(paths)
+    }
+
+    /// Whether the git folder has a ref or an index that is newer than the run, and not as the run left or found it.
+    fn has_later_refs(&self, changes: &Changes, folder: &Path) -> bool {
+        let mut pending = Vec::from(
+            ["refs", "worktrees", "HEAD", "index", "packed-refs"].map(|name| folder.join(name)),
+        );
+        while let Some(path) = pending.pop() {
+            match self.state(&path) {
+                Ok(Some(now)) if now.kind().is_dir() => {
+                    pending.extend(self.list(&path).unwrap_or_default())
+                }
+                Ok(Some(now))
+                    if changes
+                        .paths
+                        .get(&path)
+                        .map_or(changes.is_later(&now), |change| {
+                            !change.is_as_left(Some(&now))
+                                && !self.is_as_before(changes, &path, Some(&now))
+                        }) =>
+                {
+                    return true;
+                }
+                _ => {}
+            }
+        }
+        false
     }
 
     fn plan(
@@ -178,6 +218,20 @@ impl History {
                 steps.insert(path.clone(), now);
             }
         }
+        // What someone has committed or staged since may need the run's objects.
+        let mut in_use = BTreeMap::new();
+        steps.retain(|path, _| {
+            let store = path
+                .ancestors()
+                .find(|above| above.ends_with("objects") && above.iter().any(|name| name == ".git"))
+                .and_then(Path::parent);
+            changes.paths[path].before.is_some()
+                || !store.is_some_and(|folder| {
+                    *in_use
+                        .entry(folder.to_owned())
+                        .or_insert_with(|| self.has_later_refs(changes, folder))
+                })
+        });
         // A folder goes only if all in it does.
         for (path, now) in steps
             .clone()
@@ -185,7 +239,8 @@ impl History {
             .rev()
             .filter(|(path, now)| is_folder(now) && !is_folder(&changes.paths[*path].before))
         {
-            let stays = |name: &PathBuf| !steps.contains_key(name);
+            let stays =
+                |name: &PathBuf| !steps.contains_key(name) || changes.paths[name].before.is_some();
             if now.is_some()
                 && !force
                 && self

@@ -124,7 +124,10 @@ impl FilePolicy {
     /// with its path resolved. After an error nothing has changed.
     pub fn change(&mut self, change: &PathChange, ceiling: usize) -> Result<PathChange, String> {
         let at = resolve(&change.path);
-        let is_planted = |link: &&PathBuf| self.may_change(link, &|_| false).allowed;
+        let is_planted = |link: &&PathBuf| {
+            let verdict = self.may_change(link, &|_| false);
+            verdict.allowed || verdict.rule.key == key::ASK_WRITE
+        };
         if let Some(link) = at.links.iter().find(is_planted).filter(|_| change.allows) {
             return Err(format!(
                 "a command could have planted the symlink {link:?}; name {:?} if you mean it",

@@ -265,11 +265,25 @@ impl Layer {
         self.changed_reading(path, self.reading_by_settings(path))
     }
 
+    /// No answer opens what is denied or masked.
     fn reading_by_settings(&self, path: &Path) -> Verdict {
+        let verdict = self.reading_by(path, |_| true);
+        if verdict.rule.key != key::ASK_READ {
+            return verdict;
+        }
+        let unasked = self.reading_by(path, |rule| rule.key != key::ASK_READ);
+        let masked = self.masked.covering(path).cloned().map(Verdict::deny);
+        Some(unasked)
+            .filter(|unasked| !unasked.allowed)
+            .or(masked)
+            .unwrap_or(verdict)
+    }
+
+    fn reading_by(&self, path: &Path, counts: impl Fn(&Rule) -> bool) -> Verdict {
         if let Some(rule) = self.hiding_copy(path) {
             return Verdict::deny(rule.clone());
         }
-        let Some((denial, rule)) = self.deny_read.closest(path) else {
+        let Some((denial, rule)) = self.deny_read.closest_of(path, counts) else {
             return Verdict::allow(Rule::bare(key::DENY_READ));
         };
         match self.allow_read.closest(path) {

@@ -276,10 +276,16 @@ impl FilePolicy {
         self.layers.iter().filter_map(|layer| layer.names.as_ref())
     }
 
-    /// A denial by name outranks a path that is merely unlisted. No layer allows nothing.
+    /// A denial by name outranks a path that is merely unlisted, and that a question. No layer allows nothing.
     fn every_layer(&self, judge: impl Fn(&Layer) -> Verdict) -> Verdict {
         let verdicts = self.layers.iter().rev().map(judge);
-        let decisive = verdicts.min_by_key(|verdict| (verdict.allowed, verdict.rule == UNLISTED));
+        let decisive = verdicts.min_by_key(|verdict| {
+            (
+                verdict.allowed,
+                [key::ASK_READ, key::ASK_WRITE].contains(&verdict.rule.key),
+                verdict.rule == UNLISTED,
+            )
+        });
         decisive.unwrap_or(Verdict::deny(UNLISTED))
     }
 }

@@ -82,6 +82,14 @@ impl PathSet {
     }
 
     pub(super) fn closest(&self, path: &Path) -> Option<(Closeness, &Rule)> {
+        self.closest_of(path, |_| true)
+    }
+
+    pub(super) fn closest_of(
+        &self,
+        path: &Path,
+        counts: impl Fn(&Rule) -> bool,
+    ) -> Option<(Closeness, &Rule)> {
         if self.is_empty() {
             return None;
         }
@@ -90,10 +98,10 @@ impl PathSet {
         let slashes = (0..bytes.len()).rev().filter(|end| bytes[*end] == b'/');
         let literal = [bytes.len()].into_iter().chain(slashes).find_map(|end| {
             let folder = Path::new(OsStr::from_bytes(&bytes[..end.max(1)]));
-            let rule = self.exactly(folder)?;
+            let rule = self.exactly(folder).filter(|rule| counts(rule))?;
             Some(((folder.components().count(), true), rule))
         });
-        let globs = self.globs();
+        let globs = self.globs().filter(|(_, rule)| counts(rule));
         let matches = globs.filter_map(|(glob, rule)| Some(((glob.deepest(path)?, false), rule)));
         matches
             .chain(literal)

@@ -375,6 +375,7 @@ impl Command {
             return true;
         }
         if self.exit.timed_out {
+            tree::kill(self.mark);
             self.exit.status = status::TIMED_OUT;
         }
         if let Some(client) = self.client.take() {

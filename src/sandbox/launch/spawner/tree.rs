@@ -8,7 +8,8 @@ use rustix::fs::{Mode, OFlags, openat};
 use srt_sys::mark::Mark;
 
 /// A process in the kernel's hands, as on a dead mount, takes its signal when it gets out.
-const MAX_ROUNDS: usize = 200;
+const MAX_ROUNDS: usize = 400;
+const EMPTY_ROUNDS: usize = 16;
 
 /// Sends `signal` to each process of `command`, and says how many there are. It goes through the
 /// process's folder, since our pid namespace is not the one that `/proc` shows.
@@ -24,10 +25,20 @@ pub fn signal(command: u64, signal: i32) -> usize {
         .count()
 }
 
-/// Until a pass finds none, since one may fork as it is found.
+/// Until several passes in a row find none, since one may fork and end as it is looked at.
 pub fn kill(command: u64) {
-    for _ in (0..MAX_ROUNDS).take_while(|_| signal(command, libc::SIGKILL) > 0) {
-        std::thread::sleep(std::time::Duration::from_millis(1));
+    let mut empty = 0;
+    for _ in 0..MAX_ROUNDS {
+        empty = if signal(command, libc::SIGKILL) > 0 {
+            0
+        } else {
+            empty + 1
+        };
+        match empty {
+            0 => std::thread::sleep(std::time::Duration::from_millis(1)),
+            EMPTY_ROUNDS => return,
+            _ => {}
+        }
     }
 }
 

@@ -338,7 +338,7 @@ impl Remounter {
             .chain(&mirror.planned)
             .map(|(name, _)| name)
             .collect();
-        let mut gone = self.view.names(&folder)?;
+        let mut gone = view::names(&folder)?;
         // A listing can miss a name that is being replaced.
         gone.retain(|name| {
             !listed.contains(name)

@@ -283,20 +283,20 @@ impl View {
         fs::symlinkat(target, &writable, STAGED)?;
         commit(&writable, name)
     }
+}
 
-    /// The names in a folder of ours.
-    pub fn names(&self, folder: &OwnedFd) -> Result<Vec<OsString>> {
-        let listing = fs::openat(
-            folder,
-            ".",
-            OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
-        let names = Dir::new(listing)?
-            .flatten()
-            .map(|entry| OsStr::from_bytes(entry.file_name().to_bytes()).to_owned());
-        Ok(names.filter(|name| name != "." && name != "..").collect())
-    }
+/// The names in a folder of ours.
+pub fn names(folder: &OwnedFd) -> Result<Vec<OsString>> {
+    let listing = fs::openat(
+        folder,
+        ".",
+        OFlags::DIRECTORY | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?;
+    let names = Dir::new(listing)?
+        .flatten()
+        .map(|entry| OsStr::from_bytes(entry.file_name().to_bytes()).to_owned());
+    Ok(names.filter(|name| name != "." && name != "..").collect())
 }
 
 fn commit(folder: &OwnedFd, name: &OsStr) -> Result<()> {
@@ -312,7 +312,14 @@ fn commit(folder: &OwnedFd, name: &OsStr) -> Result<()> {
 /// mask in place. Unmounting would take the masks off.
 pub fn remove(folder: &OwnedFd, name: &OsStr) -> Result<()> {
     match fs::unlinkat(folder, name, AtFlags::empty()) {
-        Err(Errno::ISDIR) => fs::unlinkat(folder, name, AtFlags::REMOVEDIR),
+        Err(Errno::ISDIR) => {
+            // Places for mounts may have been made in it.
+            let inner = fs::openat(folder, name, HANDLE | OFlags::NOFOLLOW, Mode::empty())?;
+            names(&inner)?
+                .iter()
+                .try_for_each(|name| remove(&inner, name))?;
+            fs::unlinkat(folder, name, AtFlags::REMOVEDIR)
+        }
         other => other,
     }
 }
