@@ -76,7 +76,7 @@ impl Guard {
             procfs: Procfs::open().context("opening /proc for the guard")?,
             identities: Identities::own(),
             nest: Nest::new(Domain::new(setup, calls.shares_namespaces)),
-            files: files::FileState::default(),
+            files: files::FileState::new(),
             sockets: sockets::SocketState::default(),
             questions: 0,
             recording: None,

@@ -55,6 +55,8 @@ pub struct Request<'a> {
     pub touched: Vec<PathBuf>,
     /// The guard itself has written one of those.
     pub has_written: bool,
+    /// How many writing descriptors of the last of those it has put into the caller, beside its reply.
+    pub given: u32,
     /// Set by a refusal that is the owner's to overturn.
     pub question: Cell<Option<Question>>,
 }
@@ -100,6 +102,7 @@ impl Request<'_> {
             question: Cell::new(None),
             touched: Vec::new(),
             has_written: false,
+            given: 0,
         };
         let mut reply = request.perform(call);
         request.note_results(&reply);

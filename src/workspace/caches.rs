@@ -209,3 +209,53 @@ pub fn point_tools(files: &FilePolicy, environment: &mut Vec<(OsString, OsString
         }
     }
 }
+
+/// pnpm chooses its store by making a folder beside it, which a sandbox may not. It would then move the
+/// store into the project, and refuse what was installed outside. So it is told what it would have chosen.
+pub fn pin_pnpm_store(
+    files: &FilePolicy,
+    context: &Context,
+    environment: &mut Vec<(OsString, OsString)>,
+) {
+    let Some(cache) = files.caches().find(|cache| {
+        cache.tool.name == "pnpm/store" && cache.is_mounted && cache.source().is_some()
+    }) else {
+        return;
+    };
+    let configs = [".npmrc", "pnpm-workspace.yaml"]
+        .map(|name| context.cwd.join(name))
+        .into_iter();
+    let homes = context.home.iter().flat_map(|home| {
+        [".npmrc", ".config/pnpm/rc", ".config/pnpm/config.yaml"].map(|name| home.join(name))
+    });
+    let names_store = |text: Vec<u8>| {
+        ["store-dir", "storeDir"]
+            .iter()
+            .any(|key| String::from_utf8_lossy(&text).contains(key))
+    };
+    let device = |path: &Path| {
+        path.metadata()
+            .map(|status| std::os::unix::fs::MetadataExt::dev(&status))
+            .ok()
+    };
+    if device(&cache.path) != device(&context.cwd)
+        || configs.chain(homes).any(|config| {
+            config_translator::policy::git::read_small(&config).is_ok_and(names_store)
+        })
+    {
+        return;
+    }
+    // pnpm 10 reads the second, about which npm warns.
+    let names = ["pnpm_config_store_dir"].into_iter().chain(
+        context
+            .cwd
+            .join("pnpm-lock.yaml")
+            .exists()
+            .then_some("npm_config_store_dir"),
+    );
+    for name in names {
+        if !environment.iter().any(|(own, _)| own == name) {
+            environment.push((name.into(), cache.path.clone().into()));
+        }
+    }
+}

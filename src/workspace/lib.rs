@@ -10,5 +10,5 @@ mod tree;
 pub mod trust;
 mod warm;
 
-pub use caches::{Provision, point_tools, recall_caches};
+pub use caches::{Provision, pin_pnpm_store, point_tools, recall_caches};
 pub use store::{Project, cache_context};

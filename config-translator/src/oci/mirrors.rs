@@ -11,6 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use crate::policy::TMP;
 use crate::policy::files::{FilePolicy, is_kernels, looks_temporary};
 
 /// Each name costs a mount at every start.
@@ -18,6 +19,14 @@ const MAX_NAMES: usize = 1024;
 const MAX_NAMES_IN_ALL: usize = 4096;
 /// How long a file whose name looks temporary has to last before it is shown.
 const SETTLED: Duration = Duration::from_secs(1);
+/// Folders of locks and sockets that tools keep in `/tmp` whatever `TMPDIR` says. The host's could not be
+/// written, so the sandbox does not get them, and each tool makes its own.
+const RUNTIME_FOLDERS: [&str; 4] = [
+    ".dotnet",
+    "hsperfdata_",
+    "pnpm-store-operation-locks-",
+    "tmux-",
+];
 const STICKY: u32 = 0o1000;
 
 /// One folder as it was listed.
@@ -29,6 +38,8 @@ pub struct Mirror {
     pub owner: (u32, u32),
     /// The rules make it read-only, and so every mount in it.
     pub is_read_only: bool,
+    /// It is the sandbox's `/tmp`: a folder of the temporary space, in which the workload can make names.
+    pub is_private: bool,
     /// It leaves out a new file for now.
     pub is_unsettled: bool,
     /// The names that are shown as the host has them.
@@ -42,10 +53,12 @@ pub struct Mirror {
 pub(super) fn list(
     files: &FilePolicy,
     home: Option<&Path>,
+    has_private_tmp: bool,
     is_read_only: impl Fn(&Path) -> bool,
 ) -> BTreeMap<PathBuf, Mirror> {
     let ways = files.concealed().flat_map(Path::ancestors);
     let mut pending: BTreeSet<PathBuf> = ways.map(Path::to_owned).collect();
+    pending.extend(has_private_tmp.then(|| TMP.into()));
     let (mut mirrors, mut room) = (BTreeMap::<_, Mirror>::new(), MAX_NAMES_IN_ALL);
     while let Some(folder) = pending.pop_first() {
         let is_above_home = home.is_some_and(|home| home != folder && home.starts_with(&folder));
@@ -53,10 +66,19 @@ pub(super) fn list(
             && !is_above_home
             && !is_kernels(&folder)
             && files.conceals_through(&folder);
-        if !is_wanted || !is_read_only(&folder) {
+        let is_private = has_private_tmp && folder == Path::new(TMP);
+        if !(is_wanted || is_private) || !is_read_only(&folder) {
             continue;
         }
-        let Some(mut mirror) = listing(&folder, room.min(MAX_NAMES)) else {
+        let Some(mut mirror) = listing(
+            &folder,
+            if is_private {
+                MAX_NAMES_IN_ALL
+            } else {
+                room.min(MAX_NAMES)
+            },
+            is_private,
+        ) else {
             // If it has gone since the folder above was listed, what comes next must not be bound.
             if !folder.is_dir()
                 && let Some(above) = folder.parent().and_then(|above| mirrors.get_mut(above))
@@ -67,7 +89,16 @@ pub(super) fn list(
             }
             continue;
         };
-        room -= mirror.bound.len();
+        let is_tools_own = |name: &OsString| {
+            is_private
+                && RUNTIME_FOLDERS
+                    .iter()
+                    .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+        };
+        mirror
+            .bound
+            .retain(|(name, _)| !is_tools_own(name) || files.watches_beneath(&folder.join(name)));
+        room -= if is_private { 0 } else { mirror.bound.len() };
         let is_shown = |(name, kind): &(OsString, FileType)| {
             let path = folder.join(name);
             // What was a symlink a moment ago may be the secret itself by now.
@@ -77,9 +108,9 @@ pub(super) fn list(
         };
         (mirror.bound, mirror.planned) = mirror.bound.into_iter().partition(is_shown);
         let listed = mirror.bound.len();
-        mirror
-            .bound
-            .retain(|(name, kind)| !kind.is_file() || !is_passing(&folder.join(name)));
+        mirror.bound.retain(|(name, kind)| {
+            is_private || !kind.is_file() || !is_passing(&folder.join(name))
+        });
         mirror.is_unsettled = mirror.bound.len() < listed;
         let folders = mirror.bound.iter().filter(|(_, kind)| kind.is_dir());
         pending.extend(folders.map(|(name, _)| folder.join(name)));
@@ -98,11 +129,11 @@ fn is_passing(file: &Path) -> bool {
     looks_temporary(file) && age().is_none_or(|age| age < SETTLED)
 }
 
-fn listing(folder: &Path, most: usize) -> Option<Mirror> {
+fn listing(folder: &Path, most: usize, is_private: bool) -> Option<Mirror> {
     let status = folder.symlink_metadata().ok()?;
     // The kubelet's volumes are sticky too.
     let is_shared = status.mode() & STICKY != 0 && !folder.join("..data").is_symlink();
-    if !status.is_dir() || is_shared {
+    if !status.is_dir() || (is_shared && !is_private) {
         return None;
     }
     let entries = fs::read_dir(folder).ok()?.take(most + 1).flatten();
@@ -112,6 +143,7 @@ fn listing(folder: &Path, most: usize) -> Option<Mirror> {
         mode: status.mode() & 0o7777,
         owner: (status.uid(), status.gid()),
         is_read_only: true,
+        is_private,
         is_unsettled: false,
         bound,
         planned: Vec::new(),

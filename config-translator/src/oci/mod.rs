@@ -101,7 +101,6 @@ fn namespaces() -> Vec<LinuxNamespace> {
         Kind::Pid,
         Kind::Ipc,
         Kind::Uts,
-        Kind::Cgroup,
         Kind::Network,
     ];
     let namespace = |kind| {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::mirrors::{self, Mirror};
 use super::mount;
+use crate::policy::TMP;
 use crate::policy::files::{FilePolicy, Layer, is_kernels, resolve};
 
 /// What covers a hidden file. On a `nodev` mount nobody can open it, root included.
@@ -48,8 +49,8 @@ pub struct Planner {
     cwd: PathBuf,
     home: Option<PathBuf>,
     guarded: bool,
+    has_private_tmp: bool,
 }
-
 impl Planner {
     /// With a guard the writable area may be wider than the rules, as for a pattern or an absent path.
     pub fn new(files: &FilePolicy, cwd: &Path, home: Option<&Path>, guarded: bool) -> Self {
@@ -59,6 +60,16 @@ impl Planner {
             cwd: cwd.to_owned(),
             home: home.map(|home| resolve(home).path),
             guarded,
+            has_private_tmp: false,
+        }
+    }
+
+    /// Gives the workload a `/tmp` of its own, unless the rules open or hide the host's.
+    #[must_use]
+    pub fn with_private_tmp(self, has_private_tmp: bool) -> Self {
+        Self {
+            has_private_tmp,
+            ..self
         }
     }
 
@@ -70,6 +81,11 @@ impl Planner {
     /// The whole plan for the host as it is now. `is_read_only` says whether a folder's own mount is.
     pub fn plan(&self, files: &FilePolicy, is_read_only: &dyn Fn(&Path) -> bool) -> MountPlan {
         plan_mounts(self, files, Some(is_read_only))
+    }
+
+    /// Whether more than one mount is writable, so that a file may have to move between two.
+    pub fn has_several_roots(&self, files: &FilePolicy) -> bool {
+        self.anchors().count() + files.caches().count() > 1
     }
 
     /// The workload's working directory.
@@ -94,6 +110,7 @@ fn plan_mounts(
         cwd,
         home,
         guarded,
+        has_private_tmp,
     } = planner;
     let (mut points, closed) = points(files, anchors);
     // These get mounts of their own, so that a change of the rules can be made on them alone.
@@ -154,13 +171,18 @@ fn plan_mounts(
         }
     };
     let mut mirrors = is_read_only.map_or_else(BTreeMap::new, |is_read_only| {
-        mirrors::list(files, home.as_deref(), |folder| match access(folder) {
-            // A mirror there would show the host's cache in place of the project's.
-            _ if files.caches().any(|cache| cache.replaces(folder)) => false,
-            MountAccess::ReadOnly => true,
-            MountAccess::Writable => !files.is_private(folder) && is_read_only(folder),
-            _ => false,
-        })
+        mirrors::list(
+            files,
+            home.as_deref(),
+            *has_private_tmp && access(TMP.as_ref()) == MountAccess::ReadOnly,
+            |folder| match access(folder) {
+                // A mirror there would show the host's cache in place of the project's.
+                _ if files.caches().any(|cache| cache.replaces(folder)) => false,
+                MountAccess::ReadOnly => true,
+                MountAccess::Writable => !files.is_private(folder) && is_read_only(folder),
+                _ => false,
+            },
+        )
     });
     for (folder, mirror) in &mut mirrors {
         mirror.is_read_only = access(folder) == MountAccess::ReadOnly;

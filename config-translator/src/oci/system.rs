@@ -33,6 +33,14 @@ pub(super) fn mounts(settings: &Settings, root_is_writable: bool) -> Result<Vec<
             "nosuid noexec newinstance ptmxmode=0666 mode=0620",
         ),
     ];
+    if Path::new("/proc/sys/fs/mqueue").exists() {
+        mounts.push(mount(
+            "mqueue",
+            "mqueue",
+            "/dev/mqueue",
+            "nosuid nodev noexec",
+        ));
+    }
     mounts.extend(temporary_mounts(std::slice::from_ref(settings), true));
     let mut nodes: Vec<_> = HARMLESS_DEVICES
         .map(|name| Path::new("/dev").join(name))

@@ -8,6 +8,9 @@ use super::git;
 /// `TMPDIR` in a Linux sandbox that has mounts of its own.
 pub const PRIVATE_TEMP: &str = "/dev/srt/tmp";
 
+/// A sandbox with mounts and a guard has one of its own, which also shows the host's files.
+pub const TMP: &str = "/tmp";
+
 /// What the settings' paths are read against.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Context {

@@ -9,7 +9,7 @@ pub mod git;
 pub mod network;
 mod verdict;
 
-pub use context::{Context, PRIVATE_TEMP};
+pub use context::{Context, PRIVATE_TEMP, TMP};
 use environment::EnvironmentPolicy;
 use files::FilePolicy;
 use network::NetworkPolicy;

@@ -67,6 +67,16 @@ macro_rules! cargo {
     };
 }
 
+/// A folder that one variable moves, and that is in the same place on every system.
+macro_rules! moved_by {
+    ($variable:literal, $inside:literal, $name:literal, $usual:literal) => {
+        ToolCache {
+            variables: &[($variable, $inside)],
+            ..folder($name, $usual, $usual)
+        }
+    };
+}
+
 const NPM: &[ToolCache] = &[
     ToolCache {
         variables: &[("NPM_CONFIG_CACHE", ""), ("npm_config_cache", "")],
@@ -94,6 +104,13 @@ const NPM: &[ToolCache] = &[
             "Library/pnpm/store",
         )
     },
+    moved_by!("YARN_GLOBAL_FOLDER", "", "yarn-berry", ".yarn/berry"),
+    moved_by!("BUN_INSTALL_CACHE_DIR", "", "bun", ".bun/install/cache"),
+    moved_by!("COREPACK_HOME", "", "corepack", ".cache/node/corepack"),
+    ToolCache {
+        variables: &[("npm_config_devdir", "")],
+        ..folder("node-gyp", ".cache/node-gyp", "Library/Caches/node-gyp")
+    },
 ];
 
 const PIP: &[ToolCache] = &[
@@ -106,6 +123,7 @@ const PIP: &[ToolCache] = &[
         variables: &[("UV_CACHE_DIR", "")],
         ..folder("uv", ".cache/uv", ".cache/uv")
     },
+    moved_by!("UV_TOOL_DIR", "", "uv-tools", ".local/share/uv/tools"),
 ];
 
 const CARGO: &[ToolCache] = &[
@@ -140,11 +158,64 @@ const GO: &[ToolCache] = &[
     },
 ];
 
-const MAVEN: &[ToolCache] = &[ToolCache {
-    option: Some(("MAVEN_OPTS", "-Dmaven.repo.local=")),
-    seeds: &[""],
-    ..folder("maven", ".m2/repository", ".m2/repository")
-}];
+const MAVEN: &[ToolCache] = &[
+    ToolCache {
+        option: Some(("MAVEN_OPTS", "-Dmaven.repo.local=")),
+        seeds: &[""],
+        ..folder("maven", ".m2/repository", ".m2/repository")
+    },
+    moved_by!("MAVEN_USER_HOME", "wrapper", "mvnw/wrapper", ".m2/wrapper"),
+];
+
+const GRADLE: &[ToolCache] = &[
+    moved_by!(
+        "GRADLE_USER_HOME",
+        "caches",
+        "gradle/caches",
+        ".gradle/caches"
+    ),
+    moved_by!(
+        "GRADLE_USER_HOME",
+        "wrapper",
+        "gradle/wrapper",
+        ".gradle/wrapper"
+    ),
+    moved_by!(
+        "GRADLE_USER_HOME",
+        "daemon",
+        "gradle/daemon",
+        ".gradle/daemon"
+    ),
+    moved_by!(
+        "GRADLE_USER_HOME",
+        "native",
+        "gradle/native",
+        ".gradle/native"
+    ),
+    moved_by!(
+        "GRADLE_USER_HOME",
+        "notifications",
+        "gradle/notifications",
+        ".gradle/notifications"
+    ),
+    moved_by!(
+        "GRADLE_USER_HOME",
+        "workers",
+        "gradle/workers",
+        ".gradle/workers"
+    ),
+    moved_by!("GRADLE_USER_HOME", ".tmp", "gradle/.tmp", ".gradle/.tmp"),
+];
+
+const DOTNET: &[ToolCache] = &[
+    moved_by!("NUGET_PACKAGES", "", "nuget/packages", ".nuget/packages"),
+    moved_by!(
+        "NUGET_HTTP_CACHE_PATH",
+        "",
+        "nuget/http",
+        ".local/share/NuGet"
+    ),
+];
 
 const GITHUB: &[ToolCache] = &[folder("gh", ".cache/gh", ".cache/gh")];
 
@@ -157,6 +228,8 @@ impl Preset {
             Self::Cargo => CARGO,
             Self::Go => GO,
             Self::Maven => MAVEN,
+            Self::Gradle => GRADLE,
+            Self::Dotnet => DOTNET,
             Self::Github => GITHUB,
         }
     }

@@ -11,7 +11,7 @@ use crate::policy::PRIVATE_TEMP;
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Preset {
-    /// npm, yarn and pnpm.
+    /// npm, Yarn, pnpm, bun, corepack and node-gyp.
     Npm,
     /// pip and uv.
     Pip,
@@ -21,27 +21,46 @@ pub enum Preset {
     Go,
     /// Maven.
     Maven,
+    /// Gradle.
+    Gradle,
+    /// dotnet and NuGet.
+    Dotnet,
     /// git and gh, talking to GitHub.
     Github,
 }
 
 impl Preset {
-    pub(crate) const ALL: [Self; 6] = [
+    pub(crate) const ALL: [Self; 8] = [
         Self::Npm,
         Self::Pip,
         Self::Cargo,
         Self::Go,
         Self::Maven,
+        Self::Gradle,
+        Self::Dotnet,
         Self::Github,
     ];
 
     fn hosts(self) -> &'static [&'static str] {
         match self {
-            Self::Npm => &["registry.npmjs.org", "registry.yarnpkg.com"],
+            Self::Npm => &[
+                "registry.npmjs.org",
+                "registry.yarnpkg.com",
+                "repo.yarnpkg.com",
+                "nodejs.org",
+            ],
             Self::Pip => &["pypi.org", "files.pythonhosted.org"],
             Self::Cargo => &["crates.io", "index.crates.io", "static.crates.io"],
             Self::Go => &["proxy.golang.org", "sum.golang.org"],
             Self::Maven => &["repo.maven.apache.org", "repo1.maven.org"],
+            Self::Gradle => &[
+                "repo.maven.apache.org",
+                "repo1.maven.org",
+                "services.gradle.org",
+                "plugins.gradle.org",
+                "plugins-artifacts.gradle.org",
+            ],
+            Self::Dotnet => &["api.nuget.org", "globalcdn.nuget.org"],
             Self::Github => &[
                 "github.com",
                 "api.github.com",
@@ -53,11 +72,8 @@ impl Preset {
 
     fn variable(self) -> Option<(&'static str, String)> {
         match self {
-            // Java ignores TMPDIR, and keeps its performance counters in /tmp whatever it is told.
-            Self::Maven => Some((
-                "JAVA_TOOL_OPTIONS",
-                format!("-Djava.io.tmpdir={PRIVATE_TEMP} -XX:-UsePerfData"),
-            )),
+            // Its marks of a first use would go beside the programs in ~/.dotnet.
+            Self::Dotnet => Some(("DOTNET_CLI_HOME", PRIVATE_TEMP.to_owned())),
             // The check for updates writes outside the cache.
             Self::Github => Some(("GH_NO_UPDATE_NOTIFIER", "1".to_owned())),
             _ => None,

@@ -23,7 +23,7 @@ fn only_root_has_capabilities_and_only_those_over_files() {
 #[test]
 fn every_namespace_is_new_and_no_host_process_is_seen() {
     each_user(|scene| {
-        let script = "cd /proc/self/ns; readlink user mnt pid ipc uts cgroup net";
+        let script = "cd /proc/self/ns; readlink user mnt pid ipc uts net";
         let (inside, outside) = (scene.inside(script), scene.outside(script));
         assert_eq!(
             inside
@@ -32,7 +32,7 @@ fn every_namespace_is_new_and_no_host_process_is_seen() {
                 .zip(outside.ok().lines())
                 .filter(|(a, b)| a != b)
                 .count(),
-            7
+            6
         );
         assert_eq!(
             scene.inside("exec cat /proc/[0-9]*/comm").ok(),

@@ -9,12 +9,22 @@ use anyhow::{Context, Result, bail};
 const TEMPLATE: &str = include_str!("init.jsonc");
 
 /// Each preset, and the files at the top of a project that call for it.
-const SIGNS: [(&str, &[&str]); 6] = [
+const SIGNS: [(&str, &[&str]); 8] = [
     ("npm", &["package.json"]),
     ("pip", &["pyproject.toml", "requirements.txt", "setup.py"]),
     ("cargo", &["Cargo.toml"]),
     ("go", &["go.mod"]),
     ("maven", &["pom.xml"]),
+    (
+        "gradle",
+        &[
+            "settings.gradle",
+            "settings.gradle.kts",
+            "build.gradle",
+            "build.gradle.kts",
+        ],
+    ),
+    ("dotnet", &["global.json", "Directory.Build.props"]),
     ("github", &[".github"]),
 ];
 

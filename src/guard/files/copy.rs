@@ -18,11 +18,16 @@ pub(super) fn open_source(file: &Object) -> Result<File> {
     rustix::fs::open(path_to(file.fd.as_fd()), flags, Mode::empty()).map(File::from)
 }
 
-/// Returns a handle of the copy. On failure `entry` is as it was.
-pub(super) fn replace_with_copy(source: &File, entry: &Entry, content: Content) -> Result<OwnedFd> {
+/// For a copy until it is whole.
+pub(super) fn draft_name() -> Result<String> {
     let mut random = [0; 8];
     getrandom(&mut random, GetRandomFlags::empty())?;
-    let name = format!(".srt-copy-{:016x}", u64::from_ne_bytes(random));
+    Ok(format!(".srt-copy-{:016x}", u64::from_ne_bytes(random)))
+}
+
+/// Returns a handle of the copy. On failure `entry` is as it was.
+pub(super) fn replace_with_copy(source: &File, entry: &Entry, content: Content) -> Result<OwnedFd> {
+    let name = draft_name()?;
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     let copy = File::from(openat(&entry.folder, &name, flags, Mode::empty())?);
     let replace = || {

@@ -92,7 +92,7 @@ impl Request<'_> {
         self.permit_entry(&entry, Change::Remove)?;
         self.keep(&entry.path, Keep::File)?;
         self.confirm()?;
-        self.unlinking(&entry, || unlinkat(&entry.folder, entry.spelled(), flags))?;
+        self.unlinking(&entry, |_| unlinkat(&entry.folder, entry.spelled(), flags))?;
         Ok(DONE)
     }
 }

@@ -67,12 +67,13 @@ impl Request<'_> {
     pub(super) fn unlinking(
         &mut self,
         entry: &Entry,
-        act: impl FnOnce() -> Result<()>,
+        act: impl FnOnce(&Self) -> Result<()>,
     ) -> Result<()> {
-        let own = &mut self.state.files.links.own;
+        let own = &self.state.files.links.own;
         let bearer = || file_id(entry.folder.as_fd(), entry.name.as_ref()).ok();
         let id = (!own.is_empty()).then(bearer).flatten();
-        act()?;
+        act(self)?;
+        let own = &mut self.state.files.links.own;
         if let Some(id) = id
             && let Some(file) = own.get_mut(&id)
         {
@@ -142,6 +143,7 @@ impl Request<'_> {
         let is_lost = self.has_lost_its_name(&file);
         if (file.status.st_nlink == 1 && !is_lost)
             || self.domain.policy.files.is_private(&path)
+            || self.is_temporary(&file.status)
             || self.made_all_names(&file)
             || self.is_output(&file)
         {

@@ -1,5 +1,6 @@
 //! The calls that change files, and the one judgement that they all pass.
 
+mod across;
 mod attributes;
 mod copy;
 mod entries;
@@ -52,6 +53,17 @@ pub struct FileState {
     /// The root without the mounts that hide paths, and a path that leads to it.
     unmasked: Option<(OwnedFd, PathBuf)>,
     links: links::Links,
+    /// The device of the sandbox's own `/tmp`.
+    scratch: Option<u64>,
+}
+
+impl FileState {
+    pub fn new() -> Self {
+        Self {
+            scratch: across::scratch_device(),
+            ..Self::default()
+        }
+    }
 }
 
 fn file_id(folder: BorrowedFd<'_>, path: &Path) -> Result<FileId> {
@@ -136,6 +148,7 @@ impl Request<'_> {
     pub(super) fn permit_entry(&mut self, entry: &Entry, change: Change) -> Result<Option<Judged>> {
         let judged = self.permit(&entry.path, change)?;
         match change {
+            _ if self.is_scratch(&entry.path) => Ok(judged),
             Change::Make(kind) | Change::Arrive(kind) => {
                 Ok(self.vet_if_completed(entry, kind)?.or(judged))
             }
@@ -144,10 +157,21 @@ impl Request<'_> {
         }
     }
 
+    /// Whether all that refuses `path` is that no list names it, and it is in the sandbox's own `/tmp`.
+    fn opens_as_scratch(&self, path: &Path, verdict: &Verdict) -> bool {
+        verdict.rule == UNLISTED
+            && !verdict.allowed
+            && self.domain.parent.is_none()
+            && self.is_scratch(path)
+    }
+
     fn permit(&mut self, path: &Path, change: Change) -> Result<Option<Judged>> {
         let domain = self.domain.clone();
         let files = &domain.policy.files;
         let verdict = self.ask(|host, _| host.judge_by_name(path, change));
+        if self.opens_as_scratch(path, &verdict) {
+            return Ok(None);
+        }
         if !verdict.allowed && !self.is_approved(path, &verdict.rule) {
             return Err(self.refuse(path, verdict.rule));
         }

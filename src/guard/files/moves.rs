@@ -1,7 +1,7 @@
 //! Renames and hard links, which can bring a protected name into being or carry a file out from
 //! under its rule.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use config_translator::policy::Rule;
@@ -38,14 +38,18 @@ impl Request<'_> {
         let source = self.object(from.fd, &text, follow | (flags & AtFlags::EMPTY_PATH))?;
         let entry = self.vacancy_at(to)?;
         let files = &self.domain.policy.files;
+        let is_copied = self.is_temporary(&source.status)
+            && !self.is_temporary(&rustix::fs::fstat(&entry.folder)?);
         match &source.path {
             // The kernel gives a name only to a file that never had one.
             None if source.status.st_nlink == 0 => {}
             // As between two mounts. Tools that link from a cache then copy instead.
             None => return Err(Errno::XDEV),
             Some(path)
-                if files.crosses_private(path, &entry.path)
-                    || files.may_change(path, &|_| false).rule == UNLISTED =>
+                if (files.crosses_private(path, &entry.path) && !is_copied) || {
+                    let verdict = files.may_change(path, &|_| false);
+                    verdict.rule == UNLISTED && !self.opens_as_scratch(path, &verdict)
+                } =>
             {
                 return Err(Errno::XDEV);
             }
@@ -65,15 +69,27 @@ impl Request<'_> {
         self.confirm()?;
         match judged {
             Some(judged) => self.install(source.fd.as_fd(), &entry, judged)?,
-            None => linkat(
-                CWD,
-                path_to(source.fd.as_fd()),
-                &entry.folder,
-                entry.spelled(),
-                AtFlags::SYMLINK_FOLLOW,
-            )?,
+            None if is_copied => self.copy_out(&source, &entry, RenameFlags::NOREPLACE)?,
+            None => {
+                let link = |file: &OwnedFd, folder: &OwnedFd| {
+                    linkat(
+                        CWD,
+                        path_to(file.as_fd()),
+                        folder,
+                        entry.spelled(),
+                        AtFlags::SYMLINK_FOLLOW,
+                    )
+                };
+                match (link(&source.fd, &entry.folder), &source.path) {
+                    (Err(Errno::XDEV), Some(path)) => link(
+                        &self.beyond_mounts(&source.fd, path, HANDLE | OFlags::NOFOLLOW)?,
+                        &self.folder_beyond_mounts(&entry)?,
+                    )?,
+                    (done, _) => done?,
+                }
+            }
         }
-        if judged.is_none() {
+        if judged.is_none() && !is_copied {
             self.note_linked(&source);
         }
         self.note_made(&entry);
@@ -87,32 +103,37 @@ impl Request<'_> {
             return Err(Errno::INVAL);
         }
         let ((from, moved), (to, replaced)) = (self.entry_at(from)?, self.entry_at(to)?);
-        let act = || {
-            renameat_with(
+
+        if [&from, &to]
+            .iter()
+            .any(|entry| entry.name == "." || entry.name == "..")
+        {
+            // It always fails, and the kernel knows how.
+            return renameat_with(
                 &from.folder,
                 from.spelled(),
                 &to.folder,
                 to.spelled(),
                 flags,
             )
-        };
-        if [&from, &to]
-            .iter()
-            .any(|entry| entry.name == "." || entry.name == "..")
-        {
-            // It always fails, and the kernel knows how.
-            return act().map(|()| DONE);
+            .map(|()| DONE);
         }
 
         let moved = moved.ok_or(Errno::NOENT)?;
+        // The temporary space is another filesystem, and only what was judged may leave it.
+        let is_copied = self.is_temporary(&moved)
+            && !exchanges
+            && kind(&moved) != FileType::Directory
+            && !self.is_temporary(&rustix::fs::fstat(&to.folder)?);
         match &replaced {
             Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST),
             None if exchanges => return Err(Errno::NOENT),
-            _ if self
-                .domain
-                .policy
-                .files
-                .crosses_private(&from.path, &to.path) =>
+            _ if !is_copied
+                && self
+                    .domain
+                    .policy
+                    .files
+                    .crosses_private(&from.path, &to.path) =>
             {
                 return Err(Errno::XDEV);
             }
@@ -136,16 +157,16 @@ impl Request<'_> {
         }
         self.confirm()?;
         match judged {
-            None if replaced.is_some() && !exchanges && !is_itself => self.unlinking(&to, act)?,
-            None if judged_back.is_none() => act()?,
+            None if is_copied => {
+                self.copy_out(&Self::object_at(&from)?, &to, flags)?;
+                unlinkat(&from.folder, &from.name, AtFlags::empty())?;
+            }
+            None if replaced.is_some() && !exchanges && !is_itself => {
+                self.unlinking(&to, |request| request.rename_across(&from, &to, flags))?
+            }
+            None if judged_back.is_none() => self.rename_across(&from, &to, flags)?,
             Some(judged) if !exchanges && !is_itself => {
-                let source = openat(
-                    &from.folder,
-                    &from.name,
-                    HANDLE | OFlags::NOFOLLOW,
-                    Mode::empty(),
-                )?;
-                self.install(source.as_fd(), &to, judged)?;
+                self.install(Self::object_at(&from)?.fd.as_fd(), &to, judged)?;
                 unlinkat(&from.folder, &from.name, AtFlags::empty())?;
             }
             _ => return Err(Errno::ACCESS),
@@ -177,7 +198,10 @@ impl Request<'_> {
         self.permit_entry(from, Change::Leave)?;
         self.permit_socket_move(moved, &from.path, &to.path)?;
         let judged = self.permit_entry(to, Change::Arrive(kind(moved)))?;
-        if kind(moved) == FileType::Directory && !self.domain.policy.files.is_private(&to.path) {
+        if kind(moved) == FileType::Directory
+            && !self.domain.policy.files.is_private(&to.path)
+            && !self.is_scratch(&to.path)
+        {
             self.inspecting(|request| {
                 request.permit_carrying(
                     from.folder.as_fd(),

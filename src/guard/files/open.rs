@@ -215,6 +215,10 @@ impl Request<'_> {
                 }
             }
             None if is_deleted => {}
+            None if object
+                .path
+                .as_ref()
+                .is_some_and(|path| self.domain.parent.is_none() && self.is_scratch(path)) => {}
             // Landlock has rules for the first command's alone.
             _ if self.command != 0
                 && kind(&object.status) == FileType::RegularFile
@@ -270,7 +274,10 @@ impl Request<'_> {
             .policy
             .files
             .may_change(path, &|bearer| self.is_old(bearer));
-        if !verdict.allowed && kind(&folder.status) == FileType::Directory {
+        if !verdict.allowed
+            && !self.opens_as_scratch(path, &verdict)
+            && kind(&folder.status) == FileType::Directory
+        {
             return Err(self.refuse(path, verdict.rule));
         }
         self.confirm_with_umask()?;

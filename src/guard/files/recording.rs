@@ -40,6 +40,8 @@ pub struct Recording {
     last_folder: PathBuf,
     /// How many times each file is open for writing, and by which command.
     writers: HashMap<FileId, (u32, u32)>,
+    /// The files that the present call may take the last name of. No closing is told of those.
+    leaving: Vec<FileId>,
     beat: Instant,
 }
 
@@ -53,6 +55,7 @@ impl Recording {
             folders: HashMap::new(),
             last_folder: PathBuf::new(),
             writers: HashMap::new(),
+            leaving: Vec::new(),
             beat: Instant::now(),
         }
     }
@@ -187,12 +190,12 @@ impl Recording {
             .runs
             .get_mut(&command)
             .ok_or_else(|| io::Error::other("the run has no record"))?;
-        // No closing is told of a file that has no name.
+
         if let Some(last) = state
             .as_ref()
             .filter(|state| keep == Keep::File && state.links == 1)
         {
-            self.writers.remove(&last.id);
+            self.leaving.push(last.id);
         }
         if is_again {
             recorder.after(path, state.clone());
@@ -210,6 +213,7 @@ impl Request<'_> {
         let files = &self.domain.outermost().policy.files;
         self.state.recording.is_some()
             && !is_kernels(path)
+            && !self.is_scratch(path)
             && !files.is_private(path)
             && !files
                 .caches()
@@ -294,7 +298,7 @@ impl Request<'_> {
         let (command, mut touched) = (self.command, std::mem::take(&mut self.touched));
         touched.dedup();
         let writes = matches!(reply, Ok(Reply::File(file, options)) if options.number.is_some() || fcntl_getfl(file).is_ok_and(|flags| flags.intersects(OFlags::RWMODE)));
-        let has_written = self.has_written;
+        let (has_written, writes) = (self.has_written, u32::from(writes) + self.given);
         let _ = self.as_owner(|recording| {
             if has_written {
                 recording.take_closings(&touched);
@@ -303,11 +307,14 @@ impl Request<'_> {
                 let Ok(state) = recording.history.state(path) else {
                     continue;
                 };
+                recording
+                    .leaving
+                    .retain(|id| state.as_ref().is_none_or(|state| state.id != *id));
                 match (&state, path.parent()) {
                     (Some(state), Some(folder)) if state.kind().is_file() => {
                         recording.watch(folder);
-                        if writes && recording.writers.len() < MAX_WRITERS {
-                            recording.writers.entry(state.id).or_insert((command, 0)).1 += 1;
+                        if writes > 0 && recording.writers.len() < MAX_WRITERS {
+                            recording.writers.entry(state.id).or_insert((command, 0)).1 += writes;
                         }
                     }
                     _ => recording.last_folder.clear(),
@@ -316,6 +323,10 @@ impl Request<'_> {
                     recorder.after(path, state);
                 }
             }
+            recording
+                .leaving
+                .drain(..)
+                .for_each(|id| _ = recording.writers.remove(&id));
         });
     }
 }

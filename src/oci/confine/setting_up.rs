@@ -141,8 +141,11 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     }
     let seals = capabilities::ceiling(process).contains(CapabilitySet::DAC_OVERRIDE);
     let outside = watcher::copy_namespace().context("copying the mount namespace")?;
-    let planner = Planner::new(&policy.files, &context.cwd, context.home.as_deref(), true);
-    let unmasked = policy.files.asks().then(mounts::copy_root).transpose()?;
+    let planner = Planner::new(&policy.files, &context.cwd, context.home.as_deref(), true)
+        .with_private_tmp(bundle.is_host());
+    let unmasked = (policy.files.asks() || planner.has_several_roots(&policy.files))
+        .then(mounts::copy_root)
+        .transpose()?;
     let mount_plan = planner.plan(&policy.files, &mounts::is_read_only);
     let own = mounts::restrict(
         &mount_plan,

@@ -114,12 +114,15 @@ impl Response {
     }
 }
 
-/// The first message of each side. Its shape never changes.
+/// The first message of each side. Its first two fields never change.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub protocol: u32,
     #[serde(default)]
     pub release: String,
+    /// What `srt --client` was told to call its command.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
 }
 
 impl Hello {
@@ -127,6 +130,7 @@ impl Hello {
         Self {
             protocol: PROTOCOL,
             release: RELEASE.to_owned(),
+            label: None,
         }
     }
 

@@ -41,6 +41,8 @@ pub fn provide(policy: &Policy, context: &Context, prepared: &mut Prepared) {
     };
     prepared.warnings.extend(caches.make());
     srt_workspace::point_tools(&policy.files, &mut prepared.environment);
+    srt_workspace::pin_pnpm_store(&policy.files, context, &mut prepared.environment);
+    prepared.environment.sort();
 }
 
 /// [`suit`], for a bundle whose process has `variables`. A container's caches are its own.

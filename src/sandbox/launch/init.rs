@@ -238,10 +238,13 @@ fn build_namespaces(
     )?;
 
     let files = &job.plan.policy.files;
-    let unmasked =
-        (files.hides() || files.asks() || job.calls.asks_writes || job.history.is_some())
-            .then(mounts::copy_root)
-            .transpose()?;
+    let unmasked = (files.hides()
+        || files.asks()
+        || job.calls.asks_writes
+        || job.history.is_some()
+        || job.has_several_roots)
+        .then(mounts::copy_root)
+        .transpose()?;
     let overrides_modes = privileges::kept(&job.spec).contains(CapabilitySet::DAC_OVERRIDE);
     let may_keep_proc = job.settings.enable_weaker_nested_sandbox;
     let own = mounts::build(

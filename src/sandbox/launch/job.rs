@@ -33,6 +33,7 @@ pub struct Job {
     /// A sandbox that lasts until it is closed has none.
     pub command: Vec<OsString>,
     pub takes_commands: bool,
+    pub has_several_roots: bool,
     /// The folder of the undo record, if one is kept.
     pub history: Option<PathBuf>,
     pub calls: Calls,
@@ -93,7 +94,8 @@ impl Job {
 
         let (policy, files) = (&plan.policy, &plan.policy.files);
         let cwd = std::env::current_dir().context("cannot find the working directory")?;
-        let planner = Planner::new(files, &cwd, plan.context.home.as_deref(), is_guarded);
+        let planner = Planner::new(files, &cwd, plan.context.home.as_deref(), is_guarded)
+            .with_private_tmp(level == Level::Full);
         let mount_plan = match level.has_namespaces() {
             true => planner.plan(files, &mounts::is_read_only),
             false => planner.stored(files),
@@ -136,6 +138,7 @@ impl Job {
         );
         Ok(Self {
             mirrors: mount_plan.mirrors,
+            has_several_roots: planner.has_several_roots(&plan.policy.files),
             watched: level
                 .has_namespaces()
                 .then(|| plan.watched(planner, is_guarded)),

@@ -8,7 +8,8 @@ use oci_spec::runtime::{Linux, LinuxNamespaceType as Kind};
 use rustix::process::{Gid, Pid, PidfdFlags, Uid};
 use rustix::thread::UnshareFlags;
 
-/// The namespaces to make. A host bundle must ask for a new one of each kind.
+/// The namespaces to make. A host bundle must ask for a new one of each kind but cgroup: the host's
+/// cgroup mounts are in view, and Java fails if its own path does not fit them.
 pub fn flags(linux: &Linux) -> Result<UnshareFlags> {
     let listed = linux.namespaces().as_deref().unwrap_or_default();
     let mut flags = UnshareFlags::empty();
@@ -18,7 +19,6 @@ pub fn flags(linux: &Linux) -> Result<UnshareFlags> {
         (Kind::Pid, UnshareFlags::NEWPID),
         (Kind::Ipc, UnshareFlags::NEWIPC),
         (Kind::Uts, UnshareFlags::NEWUTS),
-        (Kind::Cgroup, UnshareFlags::NEWCGROUP),
         (Kind::Network, UnshareFlags::NEWNET),
     ] {
         let is_new = listed

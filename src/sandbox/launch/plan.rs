@@ -97,6 +97,30 @@ impl Plan {
         if site.has_mounts && !context.container {
             prepared.files.extend(ssh_configuration(&context));
         }
+        if let Some(git) = site
+            .has_mounts
+            .then(|| {
+                config_translator::policy::git::Concealment::of(
+                    &policy.files,
+                    &context,
+                    &places.own,
+                )
+            })
+            .flatten()
+        {
+            prepared
+                .files
+                .extend(git.files.map(|(path, content)| Shown { path, content }));
+            let (name, variables) = (
+                OsString::from("GIT_CONFIG_PARAMETERS"),
+                &mut prepared.environment,
+            );
+            match variables.binary_search_by(|(own, _)| own.cmp(&name)) {
+                Ok(at) if variables[at].1.is_empty() => variables[at].1 = git.parameters.into(),
+                Ok(at) => variables[at].1.push(format!(" {}", git.parameters)),
+                Err(at) => variables.insert(at, (name, git.parameters.into())),
+            }
+        }
         Ok(Self {
             context,
             policy,

@@ -69,11 +69,21 @@ pub struct Flags {
     /// The same client listens on this socket, unless it has gone.
     #[arg(long, hide = true, conflicts_with = "linked")]
     pub(super) owner: Option<PathBuf>,
+    /// A client listens on this socket, and may be too busy to answer. The sandbox ends when it goes.
+    #[arg(long, hide = true, conflicts_with_all = ["linked", "owner"])]
+    pub(super) client: Option<PathBuf>,
+    /// What that client knows the command by.
+    #[arg(long, hide = true, requires = "client")]
+    pub(super) label: Option<String>,
+    /// It answers questions about hosts, or decides on requests.
+    #[arg(long, hide = true, requires = "client", value_parser = ["hosts", "requests"])]
+    pub(super) decides: Vec<String>,
 }
 
 impl Flags {
     /// The flags that only a new sandbox can take.
-    pub const OF_CREATION: [&str; 17] = [
+    pub const OF_CREATION: [&str; 18] = [
+        "client",
         "record",
         "settings",
         "settings_json",

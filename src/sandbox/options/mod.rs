@@ -46,6 +46,8 @@ pub struct RunOptions {
     pub asks: Vec<Access>,
     /// The client that has created the sandbox decides on requests.
     reviews: bool,
+    /// The sandbox ends when that client goes.
+    is_tethered: bool,
     pub takes_commands: bool,
     pub idle_timeout: Option<Duration>,
     name: Option<String>,
@@ -120,6 +122,7 @@ impl RunOptions {
                 create.asks
             },
             reviews: create.reviews,
+            is_tethered: command.is_empty() || flags.client.is_some(),
             takes_commands: command.is_empty() || flags.name.is_some(),
             idle_timeout: flags.idle_timeout,
             name: flags.name.clone(),
@@ -144,6 +147,7 @@ impl RunOptions {
             logs: Vec::new(),
             asks: Vec::new(),
             reviews: false,
+            is_tethered: false,
             takes_commands: false,
             idle_timeout: None,
             name: None,
@@ -219,7 +223,7 @@ impl RunOptions {
         if let Some(owner) = self.owner.take() {
             let _ = owner.send(&Response::Description(session.describe()));
             session
-                .serve_owner(owner, self.line.is_none(), !self.asks.is_empty())
+                .serve_owner(owner, self.is_tethered, !self.asks.is_empty())
                 .context("cannot listen to the client")?;
         }
         Ok(())

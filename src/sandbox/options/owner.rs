@@ -3,7 +3,9 @@
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail};
-use srt_protocol::control::{Connection, Create, LINK_VARIABLE, Registry, Request};
+use srt_protocol::control::{
+    Access, Connection, Create, Hello, LINK_VARIABLE, Registry, Request, Response,
+};
 
 use super::Flags;
 use crate::control::greet;
@@ -30,6 +32,24 @@ pub(super) fn open(flags: &Flags) -> Result<Option<(Connection, Create)>> {
             .dial(path.file_name()?.to_str()?)
             .ok()
     };
+    if let Some(path) = &flags.client {
+        let client = Connection::new(
+            dial(path).context("the program that made this command line has ended")?,
+        );
+        client.send(&Response::Hello(Hello {
+            label: flags.label.clone(),
+            ..Hello::own()
+        }))?;
+        let decides = |what: &str| flags.decides.iter().any(|own| own == what);
+        return Ok(Some((
+            client,
+            Create {
+                asks: Vec::from_iter(decides("hosts").then_some(Access::Connect)),
+                reviews: decides("requests"),
+                ..Create::default()
+            },
+        )));
+    }
     flags
         .owner
         .as_deref()

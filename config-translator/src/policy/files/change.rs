@@ -105,6 +105,9 @@ impl Host<'_> {
 
     fn judge(&self, cache: &mut PathCache, path: &Path, change: Change) -> Verdict {
         let verdict = self.judge_by_name(path, change);
+        if verdict.rule == super::UNLISTED && self.files.is_in_private_tmp(path) {
+            return Verdict::allow(Rule::bare(super::PRIVATE_FOLDER));
+        }
         if !verdict.allowed || self.files.is_private(path) {
             return verdict;
         }
@@ -118,6 +121,21 @@ impl Host<'_> {
 }
 
 impl FilePolicy {
+    /// Whether a sandbox that started now would have `path` in its own `/tmp`.
+    fn is_in_private_tmp(&self, path: &Path) -> bool {
+        let top = path
+            .ancestors()
+            .find(|top| top.parent() == Some(crate::policy::TMP.as_ref()));
+        let opens_tmp = |layer: &super::Layer| {
+            layer.allow_write.starts().any(|root| {
+                root.ancestors().find(|at| at.is_dir()) == Some(crate::policy::TMP.as_ref())
+            })
+        };
+        cfg!(target_os = "linux")
+            && top.is_some_and(|top| top.symlink_metadata().is_err())
+            && !self.layers.iter().any(opens_tmp)
+    }
+
     /// Whether a sandbox that started now could write to `path` at will.
     pub fn may_write(&self, path: &Path) -> Verdict {
         self.may_write_with(&mut PathCache::default(), path)

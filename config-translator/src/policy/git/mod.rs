@@ -1,6 +1,7 @@
 //! The files through which a repository makes git run a program.
 
 mod cache;
+mod concealed;
 mod config;
 mod edit;
 mod environment;
@@ -14,6 +15,7 @@ mod url;
 use std::path::Path;
 
 pub use cache::{PathCache, weight};
+pub use concealed::Concealment;
 pub use config::{Entry, MAX_CONFIG_BYTES, parse};
 pub use edit::{Needs, judge_change};
 pub use environment::GitEnvironment;

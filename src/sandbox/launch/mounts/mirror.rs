@@ -15,7 +15,7 @@ use rustix::mount::{
 
 use super::trees;
 
-const PLAIN: Flags = Flags::MOUNT_ATTR_NOSUID.union(Flags::MOUNT_ATTR_NODEV);
+pub const PLAIN: Flags = Flags::MOUNT_ATTR_NOSUID.union(Flags::MOUNT_ATTR_NODEV);
 
 /// An empty one, detached and writable.
 pub fn make(mirror: &Mirror) -> rustix::io::Result<OwnedFd> {

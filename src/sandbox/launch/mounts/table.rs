@@ -15,8 +15,8 @@ use rustix::mount::MountAttrFlags as Flags;
 
 use super::options::{Step, copy, handle};
 use super::trees::{
-    FilesystemId, INERT, backing_file, file_mask, filesystem_id, folder_mask, is_folder, make,
-    make_from, move_onto, seal,
+    self, FilesystemId, INERT, backing_file, file_mask, filesystem_id, folder_mask, is_folder,
+    make, make_from, move_onto, seal,
 };
 use super::{Extras, OWN_FOLDER, mirror};
 use crate::launch::level::WEAKER;
@@ -38,6 +38,8 @@ pub struct Table {
     shown: HashSet<usize>,
     /// The root of the temporary space, which the first of its folders covers.
     temporary: Option<OwnedFd>,
+    /// That filesystem, if `/tmp` is on it.
+    private: Option<FilesystemId>,
 }
 
 impl Table {
@@ -50,6 +52,12 @@ impl Table {
             Step::Mirror(source) => {
                 let mirror = extras.mirrors.and_then(|all| all.get(at));
                 let mirror = mirror.context("a bundle cannot have a mirror")?;
+                if let Some(root) = self.temporary.as_ref().filter(|_| mirror.is_private) {
+                    let tree = temporary_folder(root, "root-tmp".as_ref(), mirror::PLAIN)?;
+                    self.attach(&tree, at)?;
+                    self.private = Some(filesystem_id(&tree)?);
+                    return mirror::fill(&tree, &source, mirror);
+                }
                 let tree = mirror::make(mirror)?;
                 self.attach(&tree, at)?;
                 mirror::fill(&tree, &source, mirror)?;
@@ -60,7 +68,7 @@ impl Table {
             Step::Temporary(flags, parameters) => self.attach_temporary(flags, &parameters, at),
             Step::Mask => match extras.shown.iter().position(|file| file.path == at) {
                 Some(index) => self.show(index, at, &extras.shown[index].content),
-                None => cover(&file_mask()?, at),
+                None => cover(&self.file_mask(at, extras)?, at),
             },
             Step::Filesystem {
                 kind: "tmpfs",
@@ -121,11 +129,9 @@ impl Table {
             }
         };
         let name = at.file_name().context("it has no name")?;
-        mkdirat(&root, name, Mode::RWXU)?;
-        chmodat(&root, name, Mode::from_raw_mode(0o1777), AtFlags::empty())?;
-        let folder = openat(&root, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let folder = temporary_folder(&root, name, flags)?;
         self.temporary = Some(root);
-        self.attach(&copy(&folder, flags)?, at)
+        self.attach(&folder, at)
     }
 
     fn attach(&self, tree: &OwnedFd, at: &Path) -> Result<()> {
@@ -165,6 +171,14 @@ impl Table {
             break;
         }
         Ok(true)
+    }
+
+    fn file_mask(&self, at: &Path, extras: &Extras<'_>) -> Result<OwnedFd> {
+        let folder = handle(OWN_FOLDER.as_ref()).ok().filter(|_| !extras.seals);
+        match folder.and_then(|folder| trees::make_likeness(&folder, at)) {
+            Some(likeness) => Ok(copy(&handle(&likeness)?, INERT)?),
+            None => file_mask(),
+        }
     }
 
     /// Makes `path` read-only if it exists.
@@ -210,8 +224,25 @@ impl Table {
             srt_sys::mount::restrict(tree.as_fd(), Flags::MOUNT_ATTR_RDONLY, false)?;
             Ok(filesystem_id(tree)?)
         };
-        self.unsealed.iter().map(seal).collect()
+        self.unsealed
+            .iter()
+            .map(seal)
+            .chain(self.private.map(Ok))
+            .collect()
     }
+}
+
+fn temporary_folder(
+    root: &OwnedFd,
+    name: &std::ffi::OsStr,
+    flags: Flags,
+) -> rustix::io::Result<OwnedFd> {
+    mkdirat(root, name, Mode::RWXU)?;
+    chmodat(root, name, Mode::from_raw_mode(0o1777), AtFlags::empty())?;
+    copy(
+        &openat(root, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
+        flags,
+    )
 }
 
 /// What has gone since it was planned needs no mask, and what the host keeps replacing gets one

@@ -47,6 +47,30 @@ pub fn file_mask() -> Result<OwnedFd> {
     Ok(copy(&null, INERT)?)
 }
 
+/// Makes a file in `folder`, which is [`OWN_FOLDER`], that only a workload which overrides file modes can
+/// open. It has the size and mtime of the regular file at `path`, so git takes it for unchanged.
+pub fn make_likeness(folder: &OwnedFd, path: &Path) -> Option<PathBuf> {
+    use std::hash::{DefaultHasher, Hash, Hasher};
+    use std::os::unix::fs::MetadataExt;
+    let status = path.symlink_metadata().ok().filter(fs::Metadata::is_file)?;
+    let mut hash = DefaultHasher::new();
+    path.hash(&mut hash);
+    let name = format!(".mask-{:x}", hash.finish());
+    let flags =
+        rustix::fs::OFlags::WRONLY | rustix::fs::OFlags::CREATE | rustix::fs::OFlags::CLOEXEC;
+    let file =
+        fs::File::from(rustix::fs::openat(folder, &name, flags, rustix::fs::Mode::empty()).ok()?);
+    rustix::fs::fchmod(
+        &file,
+        rustix::fs::Mode::from_raw_mode(status.mode() & 0o100),
+    )
+    .ok()?;
+    file.set_len(status.len())
+        .and_then(|()| file.set_modified(status.modified()?))
+        .ok()?;
+    Some(Path::new(OWN_FOLDER).join(name))
+}
+
 /// A folder of this process's own in `/proc`, which nothing under the workload's Landlock rules can
 /// open, whatever its capabilities.
 pub fn seal() -> Result<OwnedFd> {

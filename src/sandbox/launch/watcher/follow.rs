@@ -41,6 +41,8 @@ pub struct Follower {
     ways: HashSet<PathBuf>,
     mirrored: HashSet<PathBuf>,
     next_round: Instant,
+    /// Of the folders that matter, at the last two rounds without a queue.
+    stamps: [u64; 2],
     /// What the first scan listed, and is not watched yet.
     unwatched: Scanned,
 }
@@ -73,6 +75,7 @@ impl Follower {
                     UNWATCHED_ROUND
                 },
             unwatched: scanned,
+            stamps: [0; 2],
             files,
             planner,
             mounts,
@@ -194,6 +197,28 @@ impl Follower {
             None => UNWATCHED_ROUND,
         };
         self.next_round = Instant::now() + pause;
+        if pause == UNWATCHED_ROUND {
+            // An idle sandbox is to cost next to nothing.
+            let folders = self
+                .ways
+                .iter()
+                .filter_map(|way| way.parent())
+                .chain(self.mirrored.iter().map(PathBuf::as_path));
+            let stamp = |folder: &Path| {
+                rustix::fs::stat(folder)
+                    .ok()
+                    .map(|status| (status.st_ino, status.st_ctime, status.st_ctime_nsec))
+            };
+            let mut hash = std::hash::DefaultHasher::new();
+            std::hash::Hash::hash(&BTreeSet::from_iter(folders.map(stamp)), &mut hash);
+            let stamps = std::hash::Hasher::finish(&hash);
+            // A change in the same tick of the clock shows in no stamp, so one more round follows each.
+            let earlier = self.stamps;
+            self.stamps = [earlier[1], stamps];
+            if earlier == [stamps; 2] {
+                return Ok(());
+            }
+        }
         self.replan()?;
         self.files
             .existing_copies()

@@ -112,7 +112,7 @@ impl Remounter {
                 FileType::Symlink => return Ok(()),
                 kind => move || match kind {
                     FileType::Directory => Ok(self.folder_mask()?),
-                    _ => self.view.visit(trees::file_mask),
+                    _ => self.file_mask(path),
                 },
             };
             self.view.conceal_covered(path, make)?;
@@ -122,6 +122,27 @@ impl Remounter {
             Ok(self.view.attach(&make()?, path)?)
         };
         unless_passing(mask()).with_context(|| format!("hiding {}", path.display()))
+    }
+
+    fn file_mask(&self, path: &Path) -> Result<OwnedFd> {
+        let folder = || {
+            self.view
+                .writable(&self.view.open(OWN_FOLDER.as_ref()).ok()?)
+                .ok()?
+        };
+        match self
+            .seal
+            .is_none()
+            .then(folder)
+            .flatten()
+            .and_then(|folder| trees::make_likeness(&folder, path))
+        {
+            Some(likeness) => {
+                let likeness = self.view.open(&likeness)?;
+                Ok(self.view.visit(|| copy(&likeness, INERT))?)
+            }
+            None => self.view.visit(trees::file_mask),
+        }
     }
 
     pub fn folder_mask(&self) -> rustix::io::Result<OwnedFd> {
@@ -233,6 +254,7 @@ impl Remounter {
         if !(is_mounted && seen.as_ref().is_some_and(|seen| self.view.is_own(seen))) {
             let is_occupied = self.occupied.iter().any(|path| path.starts_with(at));
             if !is_due(at)
+                || mirror.is_private
                 || (is_occupied
                     && self.view.status(at).ok().map(|seen| seen.id) == Some(status(CWD, at)?.id))
             {
@@ -295,7 +317,10 @@ impl Remounter {
                         && self.view.is_own(&seen))
             })
         };
-        if self.view.open(path).is_ok_and(is_current) {
+        // In `/tmp` the workload may have taken the name first.
+        if self.view.open(path).is_ok_and(is_current)
+            || (mirror.is_private && self.view.status(path).is_ok_and(|seen| !seen.is_mount))
+        {
             return Ok(());
         }
         let tree = mirror::copy_entry(source, name, mirror)?;
@@ -320,7 +345,7 @@ impl Remounter {
         let links = mirror.bound.iter().filter(|(_, kind)| kind.is_symlink());
         for path in links
             .map(|(name, _)| at.join(name))
-            .filter(|path| is_due(path))
+            .filter(|path| is_due(path) && !(mirror.is_private && self.view.status(path).is_ok()))
         {
             if let Ok(target) = std::fs::read_link(&path) {
                 self.view.symlink(&target, &path)?;
@@ -342,6 +367,7 @@ impl Remounter {
         // A listing can miss a name that is being replaced.
         gone.retain(|name| {
             !listed.contains(name)
+                && (!mirror.is_private || status(&folder, name).is_ok_and(|seen| seen.is_mount))
                 && is_due(&at.join(name))
                 && status(CWD, at.join(name)).err() == Some(Errno::NOENT)
         });

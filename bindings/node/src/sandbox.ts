@@ -1,0 +1,263 @@
+// A sandbox as an object, of which a program can have any number.
+
+import { type ChildProcess, execFile, spawn } from 'node:child_process'
+import { once } from 'node:events'
+import type { Socket } from 'node:net'
+import { homedir } from 'node:os'
+import { resolve } from 'node:path'
+import { PassThrough, type Readable, type Writable } from 'node:stream'
+import { Link, type Message, SandboxError, type Violation, errorOf, program } from './link.js'
+
+const MAX_VIOLATIONS = 1000
+// Seatbelt confines one command and its children, so on macOS each has a sandbox of its own.
+const IS_LASTING = process.platform === 'linux'
+
+export type Access = 'read' | 'write' | 'connect' | 'publish'
+export type Answer = 'once' | 'run' | 'no'
+
+export interface Question {
+  access: string
+  target: string
+  program: string | null
+}
+
+export interface SandboxOptions {
+  /** Where commands start, and the settings' relative paths. The default is the working directory. */
+  workspace?: string
+  /** With it, a write or connection that no rule names waits for its answer. A throw means no. */
+  ask?: (question: Question) => Answer | Promise<Answer>
+}
+
+export interface SpawnOptions {
+  cwd?: string
+  /** It adds to this program's variables. */
+  env?: Readonly<Record<string, string>>
+  timeoutMs?: number
+  /** Ends the command and all that it has started. */
+  signal?: AbortSignal
+}
+
+export interface RunOptions extends SpawnOptions {
+  input?: string | Uint8Array
+  /** The bytes to keep of each stream. The default is 16 MiB. */
+  maxOutput?: number
+}
+
+export interface Exit {
+  exitCode: number
+  /** The sandbox ended it. A status of 124 of its own does not count. */
+  timedOut: boolean
+  violations: Violation[]
+  /** Its id in the history, if the settings have `record`. */
+  run?: number
+}
+
+export interface Result extends Exit {
+  stdout: string
+  stderr: string
+  truncated: boolean
+}
+
+/** A command that runs. Its streams end when it does. */
+export interface Command {
+  stdin: Writable
+  stdout: Readable
+  stderr: Readable
+  exit: Promise<Exit>
+  kill(): void
+}
+
+export interface Selection {
+  /** The default is the last that changed something. */
+  run?: number
+  path?: string
+}
+
+export interface Undone {
+  restored: string[]
+  left: { path: string; reason: string }[]
+}
+
+function start(words: string[], cwd: string, stdio: 'pipe' | 'ignore', hear: (message: Message) => void): [ChildProcess, Link] {
+  const env = { ...process.env, SRT_LINK_FD: '3' }
+  const errors = stdio === 'pipe' ? stdio : 'inherit'
+  const child = spawn(program('srt'), ['--linked', '--quiet', ...words], { cwd, env, detached: true, stdio: [stdio, stdio, errors, 'pipe'] })
+  const link = new Link(child.stdio[3] as Socket, hear)
+  child.on('error', () => link.socket.destroy())
+  return [child, link]
+}
+
+/** Passes on what a command wrote. A process that it has left running is read too, or it would die of a closed pipe. */
+function until(ended: Promise<unknown>, source: Readable): Readable {
+  const output = new PassThrough()
+  source.on('error', () => {}).pipe(output, { end: false })
+  void ended.then(async () => {
+    let hasMore = true
+    source.unpipe(output).on('data', (chunk: Buffer) => {
+      hasMore = true
+      if (output.writable) output.write(chunk)
+    })
+    source.resume()
+    // What it wrote before its end is in the pipe by now, and that holds little.
+    for (let turn = 0; turn < 64 && (hasMore || turn < 2); turn++) {
+      hasMore = false
+      await new Promise(setImmediate)
+    }
+    output.end()
+    ;(source as Socket).unref?.()
+  })
+  return output
+}
+
+/** Rules, a workspace, and on Linux the processes, loopback and temporary files that its commands share. */
+export class Sandbox implements AsyncDisposable {
+  /** What `srt --in` and `srt-runtime allow --name` know it by. */
+  name = ''
+  readonly workspace: string
+  readonly #create: object
+  readonly #ask: SandboxOptions['ask']
+  readonly #waiting: ((outcome: Message | SandboxError) => void)[] = []
+  #owner?: [ChildProcess, Link]
+  #hasEnded = false
+
+  private constructor(settings: object, options: SandboxOptions) {
+    this.workspace = resolve(options.workspace ?? '.')
+    this.#ask = options.ask
+    this.#create = { type: 'create', settings, asks: options.ask ? ['write', 'connect'] : [] }
+  }
+
+  /** `settings` are those of a settings file. The sandbox ends with this program, and does not keep it running. */
+  static async create(settings: object = {}, options: SandboxOptions = {}): Promise<Sandbox> {
+    const box = new Sandbox(settings, options)
+    if (!IS_LASTING) return box.run(['true']).then(() => box)
+    const [child, link] = (box.#owner = start([], box.workspace, 'ignore', message => {
+      if (message.type === 'question') void box.#answer(message).then(reply => box.#request(reply).catch(() => {}))
+      if (['done', 'description', 'error'].includes(message.type)) box.#waiting.shift()?.(message)
+    }))
+    child.unref()
+    void link.ended.then(cause => {
+      box.#hasEnded = true
+      box.#waiting.splice(0).forEach(settle => settle(cause))
+    })
+    box.name = ((await box.#request(box.#create)) as { name: string }).name
+    return box
+  }
+
+  async #request(message: object): Promise<Message> {
+    if (!this.#owner) throw new SandboxError("on macOS a sandbox's rules are fixed; make another, or pass `ask`")
+    if (this.#hasEnded) throw new SandboxError('the sandbox has ended')
+    const link = this.#owner[1]
+    link.socket.ref()
+    link.send(message)
+    const outcome = await new Promise<Message | SandboxError>(settle => this.#waiting.push(settle))
+    if (this.#waiting.length === 0) link.socket.unref()
+    if (outcome instanceof SandboxError) throw outcome
+    if (outcome.type === 'error') throw errorOf(outcome)
+    return outcome
+  }
+
+  async #answer({ id, access, target, program }: Question & { id: number }): Promise<object> {
+    const given = await (async () => this.#ask?.({ access, target, program }))().catch(() => 'no')
+    return { type: 'answer', id, answer: given === 'once' || given === 'run' ? given : 'no' }
+  }
+
+  /** Starts a command. A string is for bash, and a list is a program and its arguments. */
+  spawn(command: string | readonly string[], { cwd = '.', env, timeoutMs, signal }: SpawnOptions = {}): Command {
+    signal?.throwIfAborted()
+    const words = typeof command === 'string' ? ['bash', '-c', command] : command
+    const violations: Violation[] = []
+    let settle: (outcome: Exit | SandboxError) => void
+    const outcome = new Promise<Exit | SandboxError>(resolve => (settle = resolve))
+    const flags = IS_LASTING ? ['--in', this.name, '--', '-'] : ['--workspace', this.workspace, '--', ...words]
+    const [child, link] = start(flags, IS_LASTING ? '/' : resolve(this.workspace, cwd), 'pipe', message => {
+      if (message.type === 'exited') settle({ exitCode: message.status, timedOut: message.timedOut, run: message.run, violations })
+      if (message.type === 'error') settle(errorOf(message))
+      if (message.type === 'question') void this.#answer(message).then(reply => link.send(reply))
+      if (message.type === 'event' && !message.event.allowed && violations.length < MAX_VIOLATIONS) violations.push(message.event)
+    })
+    void link.ended.then(cause => settle(cause))
+    const common = { timeoutMs: timeoutMs && Math.ceil(timeoutMs), environment: env && Object.entries({ ...process.env, ...env }) }
+    link.send({ ...(IS_LASTING ? { type: 'spawn', command: words, directory: cwd } : this.#create), ...common })
+    const kill = () => link.send(IS_LASTING ? { type: 'signal', signal: 9, tree: true } : { type: 'close' })
+    signal?.addEventListener('abort', kill)
+    const exit = outcome.then(exit => {
+      signal?.removeEventListener('abort', kill)
+      signal?.throwIfAborted()
+      if (exit instanceof SandboxError) throw exit
+      return exit
+    })
+    exit.catch(() => {})
+    return { stdin: child.stdin!.on('error', () => {}), stdout: until(outcome, child.stdout!), stderr: until(outcome, child.stderr!), exit, kill }
+  }
+
+  /** Runs a command to its end. */
+  async run(command: string | readonly string[], options: RunOptions = {}): Promise<Result> {
+    const running = this.spawn(command, options)
+    let truncated = false
+    const collect = async (stream: Readable) => {
+      const chunks: Buffer[] = []
+      let room = options.maxOutput ?? 16 << 20
+      for await (const chunk of stream as AsyncIterable<Buffer>) {
+        truncated ||= chunk.length > room
+        if (room > 0) chunks.push(chunk.subarray(0, room))
+        room = Math.max(0, room - chunk.length)
+      }
+      return Buffer.concat(chunks).toString()
+    }
+    running.stdin.end(options.input)
+    const [stdout, stderr, exit] = await Promise.all([collect(running.stdout), collect(running.stderr), running.exit])
+    return { ...exit, stdout, stderr, truncated }
+  }
+
+  /** Widens the sandbox, for running commands too. */
+  async allow(access: Access, target: string): Promise<void> {
+    await this.#request({ type: 'grant', access, target: this.#target(access, target) })
+  }
+
+  /** Narrows it. Connections that are now denied close, and open files stay open. */
+  async revoke(access: Access, target: string): Promise<void> {
+    await this.#request({ type: 'revoke', access, target: this.#target(access, target) })
+  }
+
+  #target(access: Access, target: string): string {
+    return access === 'read' || access === 'write' ? resolve(this.workspace, target.replace(/^~(?=\/|$)/, homedir)) : target
+  }
+
+  /** The recorded runs of the workspace, oldest first. It needs `record` in the settings. */
+  async history(): Promise<{ id: number; command: string; status: number | null; files: number }[]> {
+    return JSON.parse(await this.#tool(['history', '--json'], {}))
+  }
+
+  /** A patch of what a run has changed. */
+  diff(selection: Selection = {}): Promise<string> {
+    return this.#tool(['diff'], selection)
+  }
+
+  /** Puts that back, but for what someone else has changed too. */
+  async undo(options: Selection & { force?: boolean; dryRun?: boolean } = {}): Promise<Undone> {
+    const flags = [...(options.force ? ['--force'] : []), ...(options.dryRun ? ['--dry-run'] : [])]
+    return JSON.parse(await this.#tool(['undo', '--json', ...flags], options))
+  }
+
+  #tool(words: string[], { run, path }: Selection): Promise<string> {
+    const selection = [run?.toString(), path && resolve(this.workspace, path)].filter(part => part !== undefined)
+    return new Promise((resolve, reject) =>
+      execFile(program('srt-runtime'), [...words, ...selection], { cwd: this.workspace, maxBuffer: Infinity }, (error, stdout, stderr) =>
+        error && error.code !== 1 ? reject(new SandboxError(stderr.trim() || error.message)) : resolve(stdout),
+      ),
+    )
+  }
+
+  /** Ends the sandbox and all that runs in it. */
+  async close(): Promise<void> {
+    if (!this.#owner) return
+    const [child, link] = this.#owner
+    link.send({ type: 'close' })
+    child.ref()
+    if (child.exitCode === null && child.signalCode === null) await once(child, 'exit')
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close()
+  }
+}

@@ -1,0 +1,232 @@
+//! Links and renames between two mounts, which the host has on one filesystem or which lead out of
+//! the temporary space. The kernel would refuse both with `EXDEV`.
+
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use config_translator::policy::{PRIVATE_TEMP, TMP};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, SeekFrom, Stat, StatxAttributes, StatxFlags,
+    fcntl_getfl, fstat, openat, readlinkat, renameat_with, seek, stat, statx, symlinkat, unlinkat,
+};
+use rustix::io::{Errno, Result};
+use srt_sys::copy::{Content, fill};
+use srt_sys::seccomp::AddFdOptions;
+
+use super::copy::{draft_name, open_source};
+use crate::lookup::{Entry, FOLDER, Object, kind, names, same_file};
+use crate::procfs::{HANDLE, path_to};
+use crate::request::Request;
+
+/// The device of the temporary space, if `/tmp` is a folder of it.
+pub fn scratch_device() -> Option<u64> {
+    let device = stat(TMP).ok()?.st_dev;
+    (stat(PRIVATE_TEMP).ok()?.st_dev == device).then_some(device)
+}
+
+impl Request<'_> {
+    /// Whether `path` is in the sandbox's own `/tmp`, and not in what that shows of the host's. A
+    /// nested sandbox has none.
+    pub(super) fn is_scratch(&self, path: &Path) -> bool {
+        let is_own =
+            |top: &Path| match statx(CWD, top, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty()) {
+                Ok(found) => !found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+                Err(errno) => errno == Errno::NOENT,
+            };
+        let name = path
+            .strip_prefix(TMP)
+            .ok()
+            .filter(|_| self.state.files.scratch.is_some());
+        name.is_some_and(|inside| {
+            inside
+                .iter()
+                .next()
+                .is_none_or(|top| is_own(&Path::new(TMP).join(top)))
+        })
+    }
+
+    /// Whether the file is in the temporary space.
+    pub(super) fn is_temporary(&self, status: &Stat) -> bool {
+        self.state.files.scratch == Some(status.st_dev)
+    }
+
+    /// What `held` holds at `path`, in the guard's own copy of the host's mounts.
+    pub(super) fn beyond_mounts(
+        &self,
+        held: &OwnedFd,
+        path: &Path,
+        flags: OFlags,
+    ) -> Result<OwnedFd> {
+        let files = &self.domain.outermost().policy.files;
+        let cache = files.caches().find(|cache| cache.replaces(path));
+        let kept: Option<PathBuf> = cache
+            .and_then(|cache| Some(cache.source()?.join(path.strip_prefix(&cache.path).ok()?)));
+        let found = self
+            .on_host(kept.as_deref().unwrap_or(path), flags)
+            .map_err(|_| Errno::XDEV)?;
+        if same_file(&fstat(&found)?, &fstat(held)?) {
+            Ok(found)
+        } else {
+            Err(Errno::XDEV)
+        }
+    }
+
+    pub(super) fn folder_beyond_mounts(&self, entry: &Entry) -> Result<OwnedFd> {
+        self.beyond_mounts(
+            &entry.folder,
+            entry.path.parent().ok_or(Errno::XDEV)?,
+            FOLDER,
+        )
+    }
+
+    /// Renames, within one mount or not.
+    pub(super) fn rename_across(&self, from: &Entry, to: &Entry, flags: RenameFlags) -> Result<()> {
+        match renameat_with(
+            &from.folder,
+            from.spelled(),
+            &to.folder,
+            to.spelled(),
+            flags,
+        ) {
+            Err(Errno::XDEV) => renameat_with(
+                self.folder_beyond_mounts(from)?,
+                from.spelled(),
+                self.folder_beyond_mounts(to)?,
+                to.spelled(),
+                flags,
+            ),
+            done => done,
+        }
+    }
+
+    /// Gives the name `to` to a copy of a file or symlink in the temporary space. The caller's
+    /// descriptors of it are turned to the copy, so that its later writes arrive.
+    pub(super) fn copy_out(
+        &mut self,
+        source: &Object,
+        to: &Entry,
+        flags: RenameFlags,
+    ) -> Result<()> {
+        let draft = draft_name()?;
+        let mut copy = None;
+        let place = |copy: &mut Option<File>| {
+            match kind(&source.status) {
+                FileType::Symlink => {
+                    symlinkat(readlinkat(&source.fd, "", Vec::new())?, &to.folder, &draft)?
+                }
+                FileType::RegularFile => {
+                    let file = openat(
+                        &to.folder,
+                        &draft,
+                        OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
+                        Mode::empty(),
+                    )?;
+                    fill(
+                        copy.insert(file.into()),
+                        &open_source(source)?,
+                        Content::Spare,
+                    )?;
+                }
+                _ => return Err(Errno::XDEV),
+            }
+            renameat_with(&to.folder, &draft, &to.folder, to.spelled(), flags)
+        };
+        let writers = self.writers_of(&source.status)?;
+        self.has_written = true;
+        place(&mut copy).inspect_err(|_| _ = unlinkat(&to.folder, &draft, AtFlags::empty()))?;
+        for (number, old, copy) in writers
+            .into_iter()
+            .filter_map(|(number, old)| Some((number, old, copy.as_ref()?)))
+        {
+            let mode = fcntl_getfl(&old)? & (OFlags::RWMODE | OFlags::APPEND | OFlags::NONBLOCK);
+            let new =
+                rustix::fs::open(path_to(copy.as_fd()), mode | OFlags::CLOEXEC, Mode::empty())?;
+            seek(&new, SeekFrom::Start(rustix::fs::tell(&old)?))?;
+            let close_on_exec = self
+                .state
+                .procfs
+                .flags(self.caller, number.cast_signed())?
+                .contains(OFlags::CLOEXEC);
+            self.listener.give(
+                self.id,
+                new.as_fd(),
+                AddFdOptions {
+                    close_on_exec,
+                    number: Some(number),
+                },
+            )?;
+            self.given += 1;
+        }
+        Ok(())
+    }
+
+    /// The caller's descriptors that write `file`. Another process's cannot be turned, and nor can a
+    /// mapping, so then the move fails as one between filesystems does.
+    fn writers_of(&mut self, file: &Stat) -> Result<Vec<(u32, OwnedFd)>> {
+        let own = self.status()?.field("Tgid").to_owned();
+        let (procfs, mut writers) = (&self.state.procfs, Vec::new());
+        for process in std::fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().into_string().ok())
+        {
+            let is_workload = process.parse::<u32>().is_ok() && process != procfs.own;
+            let Some(Ok(folder)) = is_workload.then(|| {
+                rustix::fs::open(
+                    format!("/proc/{process}/fd"),
+                    OFlags::DIRECTORY | OFlags::CLOEXEC,
+                    Mode::empty(),
+                )
+            }) else {
+                continue;
+            };
+            for (name, _) in names(&folder)?.flatten() {
+                let look = |flags| rustix::fs::statat(&folder, &name, flags);
+                // The link's own mode says how the file is open.
+                let writes = look(AtFlags::empty()).is_ok_and(|held| same_file(&held, file))
+                    && look(AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|link| link.st_mode & 0o200 != 0);
+                match name
+                    .to_str()
+                    .and_then(|name| name.parse::<u32>().ok())
+                    .filter(|_| writes)
+                {
+                    Some(number) if process == own => writers.push((
+                        number,
+                        procfs
+                            .copy(self.caller, number.cast_signed())
+                            .map_err(|_| Errno::XDEV)?,
+                    )),
+                    Some(_) => return Err(Errno::XDEV),
+                    None => {}
+                }
+            }
+        }
+        let inode = file.st_ino.to_string();
+        let is_mapped = |line: &str| matches!(Vec::from_iter(line.split_ascii_whitespace().take(5))[..], [_, access, _, _, number] if access.ends_with('s') && number == inode);
+        if !writers.is_empty()
+            && std::fs::read_to_string(format!("/proc/{own}/maps"))
+                .unwrap_or_default()
+                .lines()
+                .any(is_mapped)
+        {
+            return Err(Errno::XDEV);
+        }
+        Ok(writers)
+    }
+
+    pub(super) fn object_at(entry: &Entry) -> Result<Object> {
+        let fd = openat(
+            &entry.folder,
+            &entry.name,
+            HANDLE | OFlags::NOFOLLOW,
+            Mode::empty(),
+        )?;
+        Ok(Object {
+            status: fstat(&fd)?,
+            fd,
+            path: Some(entry.path.clone()),
+        })
+    }
+}
