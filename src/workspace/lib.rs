@@ -12,3 +12,4 @@ mod warm;
 
 pub use caches::{Provision, pin_pnpm_store, point_tools, recall_caches};
 pub use store::{Project, cache_context};
+pub use tree::remove as remove_tree;

@@ -84,7 +84,8 @@ class _Owner:
         except SandboxError as error:
             cause = error
         with self._lock:
-            waiting, self._waiting = self._waiting or [], None
+            waiting = list(self._waiting or [])
+            self._waiting = None
         self.link.socket.close()
         for outcome in waiting:
             outcome.set_exception(cause)
@@ -171,7 +172,7 @@ class Sandbox:
         max_output: int | None = None,
     ) -> Process:
         """Starts a command in the background. A string is for ``bash``, and ``env`` adds to this program's variables."""
-        words = ["bash", "-c", command] if isinstance(command, str) else list(command)
+        words: list[StrPath] = ["bash", "-c", command] if isinstance(command, str) else list(command)
         variables = env and [[text(name), text(value)] for name, value in {**os.environ, **env}.items()]
         common = {
             "environment": variables or None,
@@ -187,7 +188,7 @@ class Sandbox:
             }
             link = Link(["--in", self.name, "--", "-"], spawn, **pipes)
         else:
-            arguments = ["--workspace", str(self.workspace), "--", *map(os.fspath, words)]
+            arguments = ["--workspace", str(self.workspace), "--", *map(os.fsdecode, words)]
             link = Link(arguments, {**self._create, **common}, cwd=self.workspace / cwd, **pipes)
         return Process(link, self.max_output if max_output is None else max_output, self._ask)
 

@@ -3,7 +3,7 @@ from collections.abc import AsyncIterator
 
 import pytest
 from inspect_ai.util import SandboxEnvironment
-from inspect_ai.util._sandbox.self_check import *
+from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 from srt_runtime.inspect import SrtSandboxEnvironment
 

@@ -35,6 +35,7 @@ fn the_deb_and_the_tarball_install_what_runs_and_can_be_removed() {
     with_machine(&["curl", "dpkg-shlibdeps", "jq"], |machine| {
         let mut package = Command::new(project().join("hack/package"));
         package
+            .env("SRT_PACKAGE_OFFLINE", "1")
             .arg("--binaries")
             .arg(binary("srt").parent().unwrap())
             .arg(&machine.folder)

@@ -70,6 +70,7 @@ for n, folder in enumerate([None, "/tmp"]):
     os.replace(tempfile.mkstemp(dir=folder)[1], f"empty{n}")
     with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
         file.write("before "); file.flush(); os.rename(file.name, f"open{n}"); file.write("after")
+    tree = tempfile.mkdtemp(dir=folder); os.mkdir(tree + "/d"); os.symlink("d", tree + "/l"); open(tree + "/d/f", "w").write("x"); os.rename(tree, f"tree{n}")
     with tempfile.NamedTemporaryFile(dir=folder) as file:
         os.link(file.name, f"linked{n}"); file.write(b"late")
 '
@@ -98,6 +99,8 @@ fn links_and_renames_cross_write_roots_under_the_rules_of_both() {
             "@ ~/other/a .bashrc",
             "@ a ~/x",
             "touch /tmp/t; @ /tmp/t .bashrc",
+            "git init -q /tmp/r; touch /tmp/r/.git/hooks/pre-commit; @ /tmp/r r",
+            "mkdir -p /tmp/c/hooks; @ /tmp/c .claude",
         ] {
             scene.inside(&act.replace('@', rename)).fails();
         }

@@ -132,7 +132,7 @@ impl Request<'_> {
             }
             renameat_with(&to.folder, &draft, &to.folder, to.spelled(), flags)
         };
-        let writers = self.writers_of(&source.status)?;
+        let writers = self.writers_of(&[source.status.st_ino].into())?;
         self.has_written = true;
         place(&mut copy).inspect_err(|_| _ = unlinkat(&to.folder, &draft, AtFlags::empty()))?;
         for (number, old, copy) in writers
@@ -161,9 +161,12 @@ impl Request<'_> {
         Ok(())
     }
 
-    /// The caller's descriptors that write `file`. Another process's cannot be turned, and nor can a
+    /// The caller's descriptors that write these files of the temporary space. Another process's cannot be turned, and nor can a
     /// mapping, so then the move fails as one between filesystems does.
-    fn writers_of(&mut self, file: &Stat) -> Result<Vec<(u32, OwnedFd)>> {
+    pub(super) fn writers_of(
+        &mut self,
+        inodes: &std::collections::HashSet<u64>,
+    ) -> Result<Vec<(u32, OwnedFd)>> {
         let own = self.status()?.field("Tgid").to_owned();
         let (procfs, mut writers) = (&self.state.procfs, Vec::new());
         for process in std::fs::read_dir("/proc")
@@ -185,7 +188,8 @@ impl Request<'_> {
             for (name, _) in names(&folder)?.flatten() {
                 let look = |flags| rustix::fs::statat(&folder, &name, flags);
                 // The link's own mode says how the file is open.
-                let writes = look(AtFlags::empty()).is_ok_and(|held| same_file(&held, file))
+                let writes = look(AtFlags::empty())
+                    .is_ok_and(|held| self.is_temporary(&held) && inodes.contains(&held.st_ino))
                     && look(AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|link| link.st_mode & 0o200 != 0);
                 match name
                     .to_str()
@@ -203,8 +207,8 @@ impl Request<'_> {
                 }
             }
         }
-        let inode = file.st_ino.to_string();
-        let is_mapped = |line: &str| matches!(Vec::from_iter(line.split_ascii_whitespace().take(5))[..], [_, access, _, _, number] if access.ends_with('s') && number == inode);
+
+        let is_mapped = |line: &str| matches!(Vec::from_iter(line.split_ascii_whitespace().take(5))[..], [_, access, _, _, number] if access.ends_with('s') && number.parse().is_ok_and(|inode| inodes.contains(&inode)));
         if !writers.is_empty()
             && std::fs::read_to_string(format!("/proc/{own}/maps"))
                 .unwrap_or_default()

@@ -14,6 +14,7 @@ mod reads;
 mod recording;
 mod scans;
 mod siblings;
+mod trees;
 mod watcher;
 
 use std::cell::RefCell;

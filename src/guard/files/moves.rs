@@ -123,7 +123,6 @@ impl Request<'_> {
         // The temporary space is another filesystem, and only what was judged may leave it.
         let is_copied = self.is_temporary(&moved)
             && !exchanges
-            && kind(&moved) != FileType::Directory
             && !self.is_temporary(&rustix::fs::fstat(&to.folder)?);
         match &replaced {
             Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST),
@@ -145,7 +144,11 @@ impl Request<'_> {
             .map(|other| self.permit_move(&to, &from, &other));
         let judged_back = back.transpose()?.flatten();
         let is_itself = replaced.is_some_and(|other| same_file(&other, &moved));
-        self.keep_moved(&from.path, &to.path)?;
+        if is_copied {
+            self.keep(&to.path, Keep::State)?;
+        } else {
+            self.keep_moved(&from.path, &to.path)?;
+        }
         if exchanges {
             self.keep_moved(&to.path, &from.path)?;
         } else if replaced.is_some() && !is_itself {
@@ -157,6 +160,9 @@ impl Request<'_> {
         }
         self.confirm()?;
         match judged {
+            None if is_copied && kind(&moved) == FileType::Directory => {
+                self.move_tree_out(&from, &to, flags)?
+            }
             None if is_copied => {
                 self.copy_out(&Self::object_at(&from)?, &to, flags)?;
                 unlinkat(&from.folder, &from.name, AtFlags::empty())?;

@@ -18,7 +18,7 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, Result};
 use srt_protocol::events::Operation;
-pub(super) use srt_workspace::history::Keep;
+pub use srt_workspace::history::Keep;
 use srt_workspace::history::{Bounds, FileId, History, Recorder};
 
 use crate::request::{Reply, Request};
