@@ -51,18 +51,26 @@ impl Resources {
                 .and_then(Value::as_u64)
                 .map_or(most, |own| own.min(most))
         };
-        for (is_set, file) in [
-            (limits.memory.is_some(), "memory.max"),
-            (limits.memory.is_some(), "memory.swap.max"),
-            (limits.cpus.is_some(), "cpu.max"),
-            (limits.pids.is_some(), "pids.max"),
-        ] {
-            ensure!(
-                !is_set || self.get("unified", file).is_none(),
-                "linux.resources.unified: {file} would override the policy's resources"
-            );
-        }
         let mut changes = json!({});
+        // A file in `unified` is written last, so each is lowered too. The kubelet always sets that of swap.
+        for (file, most) in [
+            ("memory.max", limits.memory),
+            ("memory.swap.max", limits.memory.and(Some(0))),
+            ("pids.max", limits.pids.map(u64::from)),
+        ] {
+            if let Some((own, most)) = self.get("unified", file).and_then(Value::as_str).zip(most) {
+                changes["unified"][file] = json!(
+                    own.trim()
+                        .parse()
+                        .map_or(most, |own: u64| own.min(most))
+                        .to_string()
+                );
+            }
+        }
+        ensure!(
+            limits.cpus.is_none() || self.get("unified", "cpu.max").is_none(),
+            "linux.resources.unified: cpu.max would override the policy's resources"
+        );
         if let Some(bytes) = limits.memory {
             changes["memory"]["limit"] = json!(lower("memory", "limit", bytes));
             // Otherwise the excess would only be swapped out.
@@ -314,5 +322,21 @@ mod tests {
             .with(&json!({"cpu": {"period": 7, "quota": 0}, "memory": {"limit": -1}}));
         let wanted = json!({"cpu": {"quota": 5, "period": 7}, "memory": {"limit": -1, "swap": -1}, "devices": []});
         assert_eq!(Value::Object(after.unwrap().0), wanted);
+    }
+
+    #[test]
+    fn a_limit_in_unified_is_lowered_to_the_policys() {
+        let limits = settings::Resources {
+            memory: Some(1000),
+            pids: Some(9),
+            ..Default::default()
+        };
+        let asked =
+            json!({"unified": {"memory.swap.max": "max", "memory.max": "500", "pids.max": "20"}});
+        let narrowed = Resources::new(&asked).unwrap().narrowed(&limits).unwrap();
+        assert_eq!(
+            narrowed.0["unified"],
+            json!({"memory.swap.max": "0", "memory.max": "500", "pids.max": "9"})
+        );
     }
 }

@@ -44,6 +44,8 @@ pub fn main(
             .guard
             .as_mut()
             .and_then(|guard| guard.recording().take());
+        // Closing its descriptors takes a while, which the sidecar need not wait for.
+        std::mem::forget(attendant);
         status
     });
     if job.level.has_namespaces() {

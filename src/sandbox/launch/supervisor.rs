@@ -80,7 +80,9 @@ impl Supervisor {
             let guard = self.reports.first().cloned();
             self.reports
                 .retain(|reports| !next(true) || reports.pass_on());
-            if polled.any(|events| events.contains(PollFlags::IN)) {
+            if polled
+                .any(|events| events.contains(PollFlags::IN) && !events.contains(PollFlags::HUP))
+            {
                 self.proxy.wake().context("starting the proxy")?;
             }
             if let Some(server) = self.server.as_ref().filter(|_| has_client) {
