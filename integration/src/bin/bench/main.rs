@@ -7,13 +7,14 @@ mod engine;
 mod hidden;
 mod memory;
 mod network;
+mod packages;
 mod start;
 mod work;
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-const PARTS: [(&str, fn()); 10] = [
+const PARTS: [(&str, fn()); 11] = [
     ("start", start::run),
     ("memory", memory::run),
     ("files", work::files),
@@ -24,6 +25,7 @@ const PARTS: [(&str, fn()); 10] = [
     ("suite", work::suite),
     ("network", network::run),
     ("engine", engine::run),
+    ("packages", packages::run),
 ];
 
 fn main() {

@@ -141,7 +141,7 @@ pub fn suite() {
 }
 
 /// The caller's own, with cargo's caches writable, after `prepare` has fetched what it needs.
-fn callers_scene(prepare: &str) -> Scene {
+pub fn callers_scene(prepare: &str) -> Scene {
     let is_root = rustix::process::geteuid().is_root();
     let scene = Scene::new(if is_root { User::Root } else { User::Ordinary });
     let caches = std::env::var("CARGO_HOME").unwrap_or("~/.cargo".into());
