@@ -13,10 +13,11 @@ const MAX_REMEMBERED: usize = 4096;
 
 #[derive(Clone)]
 pub(super) enum Decider {
-    Hosts(Arc<dyn Fn(&str, u16) -> bool + Send + Sync>),
+    Hosts(HostDecider),
     Questions(Arc<dyn Fn(&Question) -> Answer + Send + Sync>),
 }
 
+type HostDecider = Arc<dyn Fn(&str, u16) -> bool + Send + Sync>;
 pub(super) type Reviewer = Arc<dyn Fn(&Review) -> Decision + Send + Sync>;
 
 /// A decider, for one running sandbox.

@@ -53,9 +53,6 @@ fn a_preset_opens_its_cache_before_it_exists_and_no_more() {
         scene.set(json!({"presets": ["maven"]}));
         scene.inside(script).ok();
         scene.inside("touch ~/.m2/settings.xml").fails();
-        scene
-            .inside(r#"echo "$JAVA_TOOL_OPTIONS" | grep -F "tmpdir=$TMPDIR""#)
-            .ok();
     });
 }
 

@@ -90,7 +90,11 @@ function refused({ operation, target, rule }: Violation, { key, text }: Label): 
 function open(): Promise<Session> {
   const ask = callback && (async (host: string, port: number) => (await callback?.({ host, port })) === true)
   return (opening ??= Session.open(config ?? NOTHING, { ask, refused }).then(
-    opened => (session = opened),
+    opened => {
+      session = opened
+      if (config && config !== opened.config) opened.update(config)
+      return opened
+    },
     error => {
       opening = config = undefined
       throw error

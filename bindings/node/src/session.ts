@@ -30,7 +30,6 @@ export interface Label {
 export interface Listeners {
   ask?: (host: string, port: number) => Promise<boolean>
   refused(violation: Violation, label: Label): void
-  
 }
 
 interface Schema {
@@ -46,6 +45,11 @@ function known(section: object, { properties }: Schema): Record<string, unknown>
     return key in properties && key !== 'enabled'
   }
   return Object.fromEntries(Object.entries(section).filter(isKnown))
+}
+
+/** A key without a value must not take the place of a rule. */
+function defined<Section extends object>(section?: Section): Partial<Section> {
+  return Object.fromEntries(Object.entries(section ?? {}).filter(([, value]) => value != null)) as Partial<Section>
 }
 
 const warned = new Set<string>()
@@ -91,15 +95,15 @@ export class Session {
 
   #settings({ custom, commandId }: Variant, config = this.config): object {
     schema ??= JSON.parse(execFileSync(program('srt-runtime'), ['schema'], { encoding: 'utf8' })) as Schema
-    const { ruleCallbacks, filterRequest, ...network } = { ...config.network, ...custom?.network }
-    const filesystem = { ...config.filesystem, ...custom?.filesystem }
+    const { ruleCallbacks, filterRequest, ...network } = { ...config.network, ...defined(custom?.network) }
+    const filesystem = { ...config.filesystem, ...defined(custom?.filesystem) }
     void ruleCallbacks
     network.allowedDomains = [...(network.allowedDomains ?? []), ...(this.lists.get(commandId ?? '') ?? [])]
     // Another command must not change this one's settings, nor read a password in them.
     const closed = network.parentProxy ? 'denyRead' : 'denyWrite'
     filesystem[closed] = [...(filesystem[closed] ?? []), { path: this.#folder, literal: true }]
     return {
-      ...known({ ...config, ...custom }, schema),
+      ...known({ ...config, ...defined(custom) }, schema),
       network: { ...known(network, schema.properties.network), filterRequest: Boolean(filterRequest) },
       filesystem: known(filesystem, schema.properties.filesystem),
     }
@@ -160,7 +164,11 @@ export class Session {
     }
     const label = this.#running.get(link)
     if (message.type === 'event' && label && !message.event.allowed && message.event.operation !== 'answer') this.listeners.refused(message.event, label)
-    
+    // The command must not go on under rules that were to be replaced.
+    if (message.type === 'error') {
+      warn(`a command was ended, since it could not take the new rules: ${message.message}`)
+      link.socket.destroy()
+    }
     if (message.type === 'question') {
       const [, host, port] = /^\[?(.*?)\]?:(\d+)$/.exec(message.target) ?? []
       const isAllowed = message.access === 'connect' && (await this.listeners.ask?.(host, Number(port)).catch(() => false))

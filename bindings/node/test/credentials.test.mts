@@ -27,7 +27,7 @@ test('the AWS SDK signs with a masked key, and a server that has the real one ag
     new S3({ region: 'us-east-1', endpoint: 'http://${host}', forcePathStyle: true }).putObject({ Bucket: 'b', Key: 'a b/ü', Body: 'text' })
       .catch(error => error).then(result => console.log(result.$metadata.httpStatusCode, process.env.AWS_SECRET_ACCESS_KEY == '${SECRET}'))`
   for (const [injectHosts, expected] of [[[host], '200 false\n'], [[], '403 false\n']]) {
-    const envVars = ['AWS_ACCESS_KEY_ID', 'AWS_SECRET_ACCESS_KEY'].map(name => mask(name, { injectHosts }))
+    const envVars = [mask('AWS_ACCESS_KEY_ID'), mask('AWS_SECRET_ACCESS_KEY', { injectHosts })]
     const box = await Sandbox.create({ network: { allowedDomains: [host] }, credentials: { envVars, allowPlaintextInject: true } })
     assert.equal((await box.run([process.execPath], { input: script })).stdout, expected)
     await box.close()
@@ -37,12 +37,12 @@ test('the AWS SDK signs with a masked key, and a server that has the real one ag
 test('a masked JSON Web Token can be read, and the host gets the real one', async () => {
   const host = await serve((request, response) => response.end(String(request.headers.authorization === `Bearer ${process.env.TOKEN}`)))
   const part = (value: object) => Buffer.from(JSON.stringify(value)).toString('base64url')
-  process.env.TOKEN = [part({ alg: 'HS256' }), part({ sub: 'me', key: SECRET }), 'c2lnbmF0dXJlc2lnbmF0dXJl'].join('.')
-  const envVars = [mask('TOKEN', { decode: 'jwt', maskClaims: ['key'] })]
+  process.env.TOKEN = [part({ alg: 'HS256' }), part({ sub: 'me', key: SECRET, keys: [SECRET] }), 'c2lnbmF0dXJlc2lnbmF0dXJl'].join('.')
+  const envVars = [mask('TOKEN', { decode: 'jwt', maskClaims: ['key', 'keys'] })]
   const box = await Sandbox.create({ network: { allowedDomains: [host] }, credentials: { envVars, allowPlaintextInject: true } })
   const [token, verdict] = (await box.run(`echo $TOKEN; curl -s -H "Authorization: Bearer $TOKEN" http://${host}`)).stdout.split('\n')
   const claims = JSON.parse(Buffer.from(token.split('.')[1], 'base64url').toString())
-  assert.deepEqual([claims.sub, claims.key === SECRET, verdict], ['me', false, 'true'])
+  assert.deepEqual([claims.sub, claims.key === SECRET, claims.keys, verdict], ['me', false, null, 'true'])
   await box.close()
 })
 

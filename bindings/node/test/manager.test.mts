@@ -49,6 +49,18 @@ test('the schemas and the functions for rules agree with those of the npm packag
   }
 })
 
+test('neither an undefined key nor an early update loses a rule', async () => {
+  writeFileSync('../secret', 'secret')
+  const opening = SandboxManager.initialize(config({ allowedDomains: [host] }))
+  SandboxManager.updateConfig(config())
+  await opening
+  assert.match(await run(curl()), / 403$/)
+  for (const [denyRead, expected] of [[undefined, ''], [[], 'secret']]) {
+    const line = await SandboxManager.wrapWithSandbox('cat ../secret 2>&- || :', undefined, { filesystem: { denyRead } } as never)
+    assert.equal(execSync(line, { encoding: 'utf8' }), expected)
+  }
+})
+
 test('one program gets the same from both packages', async () => {
   writeFileSync('../secret', 'secret')
   writeFileSync('frozen', '')

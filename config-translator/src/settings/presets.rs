@@ -70,13 +70,18 @@ impl Preset {
         }
     }
 
-    fn variable(self) -> Option<(&'static str, String)> {
+    fn variables(self) -> &'static [(&'static str, &'static str)] {
         match self {
-            // Its marks of a first use would go beside the programs in ~/.dotnet.
-            Self::Dotnet => Some(("DOTNET_CLI_HOME", PRIVATE_TEMP.to_owned())),
+            // Its marks of a first use would go beside the programs in ~/.dotnet. Without them each use is the first.
+            Self::Dotnet => &[
+                ("DOTNET_CLI_HOME", PRIVATE_TEMP),
+                ("DOTNET_NOLOGO", "1"),
+                ("DOTNET_GENERATE_ASPNET_CERTIFICATE", "false"),
+                ("DOTNET_SKIP_WORKLOAD_INTEGRITY_CHECK", "1"),
+            ],
             // The check for updates writes outside the cache.
-            Self::Github => Some(("GH_NO_UPDATE_NOTIFIER", "1".to_owned())),
-            _ => None,
+            Self::Github => &[("GH_NO_UPDATE_NOTIFIER", "1")],
+            _ => &[],
         }
     }
 }
@@ -101,8 +106,11 @@ impl Settings {
                     ledger.variables.iter().map(|(_, name)| format!("/{name}")),
                 );
             }
-            if let Some((name, value)) = preset.variable() {
-                self.environment.set.entry(name.to_owned()).or_insert(value);
+            for &(name, value) in preset.variables() {
+                self.environment
+                    .set
+                    .entry(name.to_owned())
+                    .or_insert(value.to_owned());
             }
         }
         self.presets = presets;
@@ -139,15 +147,21 @@ mod tests {
             (writable.len(), &settings.presets[..]),
             (0, &[Preset::Maven][..])
         );
-        assert!(settings.environment.set["JAVA_TOOL_OPTIONS"].contains(PRIVATE_TEMP));
+        assert_eq!(
+            read(r#"{"presets": ["dotnet"]}"#)
+                .expanded()
+                .environment
+                .set["DOTNET_CLI_HOME"],
+            PRIVATE_TEMP
+        );
         assert_eq!(settings.clone().expanded(), settings);
     }
 
     #[test]
     fn a_variable_of_the_settings_wins_over_a_preset() {
-        let text = r#"{"presets": ["maven"], "environment": {"set": {"JAVA_TOOL_OPTIONS": "x"}}}"#;
+        let text = r#"{"presets": ["dotnet"], "environment": {"set": {"DOTNET_CLI_HOME": "x"}}}"#;
         assert_eq!(
-            read(text).expanded().environment.set["JAVA_TOOL_OPTIONS"],
+            read(text).expanded().environment.set["DOTNET_CLI_HOME"],
             "x"
         );
     }

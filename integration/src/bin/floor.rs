@@ -18,7 +18,8 @@ mod listener {
 
     #[allow(clippy::cast_possible_truncation)]
     fn perform(listener: &Listener, call: &Notification) -> Result<i64> {
-        let ([a, b, c, d, e, _], thread, here) = (call.args, call.thread, libc::AT_FDCWD as u64);
+        let ([a, b, c, d, e, _], thread) = (call.args, call.thread);
+        let here = i64::from(libc::AT_FDCWD).cast_unsigned();
         let text = |address| {
             let mut bytes = vec![0; 1024];
             srt_sys::process::read_memory(

@@ -101,7 +101,8 @@ fn no_answer_or_wider_grant_opens_more_than_was_asked() {
         eventually("it is asked", || waiting(scene) == 1);
         scene.outside("srt-runtime allow write ~/a").ok();
         assert_eq!(waiting(scene), 1);
-        Approver::start(scene).answer("once", false);
+        let mut approver = Approver::start(scene);
+        approver.answer("once", false);
         assert!(shell.succeeded());
     });
 }

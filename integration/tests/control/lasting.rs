@@ -188,7 +188,7 @@ until(b"interrupted")
 print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 "#;
     let script = "trap 'echo interrupted; exit 5' INT; (while echo . >&2; do sleep 0.2; done) & \
-        echo ready > /dev/tty; read line; echo got $line; sleep 100";
+        echo ready > /dev/tty; read line; echo got $line; until false; do sleep 0.1; done";
     each_user(|scene| {
         let sandbox = scene.detach(&[]);
         assert_eq!(

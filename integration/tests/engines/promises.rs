@@ -28,6 +28,8 @@ pub const FREE: &str = "allowed-host plain-tcp allowed-write denied-host direct 
 pub fn under_weaker_srt(mut run: std::process::Command) -> Outcome {
     let mut settings = settings();
     settings["enableWeakerNestedSandbox"] = json!(true);
+    // It would be the sandbox's own.
+    settings["filesystem"]["denyWrite"] = json!(["/tmp"]);
     run.args([
         "--volume",
         "/usr:/usr:ro",

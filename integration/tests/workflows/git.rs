@@ -23,6 +23,26 @@ fn hidden_and_masked_files_do_not_disturb_git_and_are_never_recorded() {
 }
 
 #[test]
+fn what_git_passes_over_stays_in_its_repository_and_shows_nothing_else() {
+    let scene = &Scene::new(User::Ordinary);
+    scene.outside("git init -q; echo 1 > a; echo 2 > b; touch -d 2020-01-01 a b; git add -A; git commit -qm one; echo token=0123456789 > masked
+        ln -s /proc/self/cwd/masked link; git config core.excludesFile link").ok();
+    scene.set(json!({
+        "filesystem": {"allowWrite": ["."]},
+        "credentials": {"files": [{"path": "masked", "mode": "mask", "injectHosts": []}]},
+    }));
+    assert_eq!(
+        scene
+            .inside(r#"grep . "$(git config core.excludesFile)""#)
+            .ok(),
+        "/masked"
+    );
+    assert_eq!(scene.inside("mv b a; git diff --name-only").ok(), "a\nb");
+    let other = "git init -q other; cd other; echo own > masked; git add -A; git show :masked";
+    assert_eq!(scene.inside(other).ok(), "own");
+}
+
+#[test]
 fn branches_stashes_worktrees_and_clones_work() {
     Workflow::new("git").unstable(&["*/objects/pack/*", "*/logs/*"])
         .host(&format!("{NAMED}; git init -qb main ~/lib; cd ~/lib; ln -s a link; git add -A; git commit -qm lib"))

@@ -29,6 +29,10 @@ fn tmp_is_private_and_shows_the_hosts_files_unchanged() {
             "own"
         );
         assert_eq!(says(&format!("cat {name}old")), "host");
+        scene
+            .outside(&format!("srt-runtime allow write {name}new"))
+            .fails()
+            .says("a /tmp of its own");
         for act in [
             "echo x > {}old",
             "rm {}old",
@@ -90,6 +94,11 @@ fn links_and_renames_cross_write_roots_under_the_rules_of_both() {
         scene.set(json!({"presets": ["pip"], "filesystem": {"allowWrite": [".", "~/other"], "denyWrite": ["~/other/frozen"]}}));
         let rename = "python3 -c 'import os, sys; os.rename(*sys.argv[1:])'";
         scene.inside(&format!("ln ~/other/a a && test a -ef ~/other/a && {rename} ~/other/b b && touch ~/.cache/uv/c && ln ~/.cache/uv/c c && {rename} b ~/.cache/uv/b")).ok();
+        scene
+            .inside(&format!(
+                "mkdir -p /tmp/p/refs; touch /tmp/p/.bashrc; {rename} /tmp/p p && rm -r p"
+            ))
+            .ok();
         for act in [
             "ln ~/closed x",
             "ln ~/other/frozen x",
@@ -101,6 +110,8 @@ fn links_and_renames_cross_write_roots_under_the_rules_of_both() {
             "touch /tmp/t; @ /tmp/t .bashrc",
             "git init -q /tmp/r; touch /tmp/r/.git/hooks/pre-commit; @ /tmp/r r",
             "mkdir -p /tmp/c/hooks; @ /tmp/c .claude",
+            "mkdir -p /tmp/t/r/objects /tmp/t/r/refs /tmp/t/r/worktrees; @ /tmp/t t",
+            "exec > /tmp/t 2>&1; @ /tmp/t t",
         ] {
             scene.inside(&act.replace('@', rename)).fails();
         }

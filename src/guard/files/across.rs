@@ -25,6 +25,21 @@ pub fn scratch_device() -> Option<u64> {
     (stat(PRIVATE_TEMP).ok()?.st_dev == device).then_some(device)
 }
 
+/// The inode that a line of `/proc/PID/maps` shares, if it is in the temporary space.
+fn shared_inode(line: &str) -> Option<u64> {
+    let [_, access, _, _, inode, path] = Vec::from_iter(line.split_ascii_whitespace().take(6))[..]
+    else {
+        return None;
+    };
+    let is_temporary = [TMP, PRIVATE_TEMP, "/dev/shm"]
+        .iter()
+        .any(|top| path.starts_with(top));
+    inode
+        .parse()
+        .ok()
+        .filter(|_| access.ends_with('s') && is_temporary)
+}
+
 impl Request<'_> {
     /// Whether `path` is in the sandbox's own `/tmp`, and not in what that shows of the host's. A
     /// nested sandbox has none.
@@ -185,6 +200,14 @@ impl Request<'_> {
             }) else {
                 continue;
             };
+            let maps = std::fs::read(format!("/proc/{process}/maps")).unwrap_or_default();
+            if String::from_utf8_lossy(&maps)
+                .lines()
+                .filter_map(shared_inode)
+                .any(|inode| inodes.contains(&inode))
+            {
+                return Err(Errno::XDEV);
+            }
             for (name, _) in names(&folder)?.flatten() {
                 let look = |flags| rustix::fs::statat(&folder, &name, flags);
                 // The link's own mode says how the file is open.
@@ -208,13 +231,8 @@ impl Request<'_> {
             }
         }
 
-        let is_mapped = |line: &str| matches!(Vec::from_iter(line.split_ascii_whitespace().take(5))[..], [_, access, _, _, number] if access.ends_with('s') && number.parse().is_ok_and(|inode| inodes.contains(&inode)));
-        if !writers.is_empty()
-            && std::fs::read_to_string(format!("/proc/{own}/maps"))
-                .unwrap_or_default()
-                .lines()
-                .any(is_mapped)
-        {
+        // Duplicates share an offset, and their replacements would not.
+        if writers.len() > 1 {
             return Err(Errno::XDEV);
         }
         Ok(writers)

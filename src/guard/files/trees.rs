@@ -6,7 +6,8 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use config_translator::policy::files::{Change, fold};
+use config_translator::policy::files::{Change, fold, protected_name};
+use config_translator::policy::git::{COMPLETING, is_complete};
 use rustix::fs::{
     FileType, Mode, OFlags, RenameFlags, fchmod, fstat, mkdirat, openat, readlinkat, renameat_with,
     symlinkat,
@@ -22,7 +23,7 @@ use crate::request::Request;
 
 const MAX_DEPTH: usize = 64;
 /// A git folder is judged as it comes together, so `mv` has to copy it step by step.
-const GITS: [&str; 3] = [".git", "head", "commondir"];
+const GITS: [&str; 2] = [".git", "commondir"];
 
 fn remove(folder: &OwnedFd, name: impl AsRef<Path>) {
     let _ = srt_workspace::remove_tree(&Path::new(&path_to(folder.as_fd())).join(name));
@@ -66,10 +67,21 @@ impl Request<'_> {
         let source = openat(from.0, from.1, LISTING, Mode::empty())?;
         mkdirat(to.0, to.1, Mode::RWXU)?;
         let folder = openat(to.0, to.1, LISTING, Mode::empty())?;
+        let mut parts = Vec::new();
         for listed in kinds(source.as_fd())? {
             let (name, kind) = listed?;
             let (path, name) = (path.join(&name), Path::new(&name));
+            parts.extend(
+                COMPLETING
+                    .iter()
+                    .filter(|part| **part == fold(name.as_os_str())),
+            );
             if depth == MAX_DEPTH
+                || is_complete(|part| {
+                    parts
+                        .iter()
+                        .any(|own: &&str| own.eq_ignore_ascii_case(part))
+                })
                 || GITS.contains(&&*fold(name.as_os_str()))
                 || self.permit(&path, Change::Arrive(kind))?.is_some()
             {
@@ -100,6 +112,9 @@ impl Request<'_> {
                     fill(&copy.into(), &file, Content::Spare)?;
                 }
                 _ => return Err(Errno::XDEV),
+            }
+            if protected_name(&path).is_some() {
+                self.remember_made(folder.as_fd(), name);
             }
         }
         fchmod(&folder, Mode::from_raw_mode(fstat(&source)?.st_mode))

@@ -98,6 +98,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         reader: reader.clone(),
         has_mounts: true,
         has_dns: true,
+        has_private_tmp: false,
         roots: &|| plan.roots.clone(),
     })?;
     // A pod's later members take their names from this file, so even one that is right is covered.

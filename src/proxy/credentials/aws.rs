@@ -108,12 +108,16 @@ impl Secrets {
         if self.aws.is_empty() {
             return None;
         }
-        // An id is no secret and may be left unmasked. The secret's hosts then decide.
+        // An id is no secret and may be left unmasked.
         let key_for = |credential: &str| {
             let id = credential.split('/').next()?;
             let key = self.aws.iter().find(|key| key.id == id)?;
             let goes = |placeholder| self.goes_to(placeholder, hosts, port, secure);
-            (goes(&key.id).or_else(|| goes(&key.secret))?).then_some(key)
+            let parts = [&key.id, &key.secret].into_iter().chain(&key.token);
+            parts
+                .filter_map(|part| goes(part))
+                .reduce(|all, own| all && own)?
+                .then_some(key)
         };
         let header =
             text(&head.headers, AUTHORIZATION.as_str()).and_then(|value| value.split_once(' '));

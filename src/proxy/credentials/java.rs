@@ -21,7 +21,7 @@ pub(super) const SYSTEM_STORES: [&str; 3] = [
 /// The same below `JAVA_HOME`, since Java 9 and before it.
 const OWN_STORES: [&str; 2] = ["lib/security/cacerts", "jre/lib/security/cacerts"];
 
-const OPTIONS: &str = "JAVA_TOOL_OPTIONS";
+pub(super) const OPTIONS: &str = "JAVA_TOOL_OPTIONS";
 const PROPERTY: &str = "-Djavax.net.ssl.trustStore=";
 /// The password of every store that comes with Java. It only keys a checksum.
 const PASSWORD: &str = "changeit";

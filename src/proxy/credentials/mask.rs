@@ -101,7 +101,7 @@ impl<'a> Request<'a> {
 
     fn placeholder(&self, real: &[u8], secrets: &mut Secrets) -> Result<Vec<u8>> {
         let (Some(names), Some(mut token)) = (self.claims, Jwt::parse(real)) else {
-            let placeholder = if self.is_jwt {
+            let placeholder = if self.is_jwt && Jwt::parse(real).is_some() {
                 jwt::blank()?
             } else {
                 new_placeholder()?
@@ -109,9 +109,14 @@ impl<'a> Request<'a> {
             return secrets.keep(real, placeholder, &self.reach, &self.place, false);
         };
         for name in names {
-            if let Some(serde_json::Value::String(claim)) = token.claims.get_mut(name)
-                && !claim.is_empty()
-            {
+            let Some(value) = token.claims.get_mut(name) else {
+                continue;
+            };
+            let serde_json::Value::String(claim) = value else {
+                value.take();
+                continue;
+            };
+            if !claim.is_empty() {
                 let source = format!("{}: {name}", self.place);
                 *claim = String::from_utf8(secrets.keep(
                     claim.as_bytes(),
@@ -137,14 +142,15 @@ impl<'a> Request<'a> {
             let mut has_claim = self.claims.is_none();
             spans.retain(|span| {
                 let Some(token) = Jwt::parse(&value[span.clone()]) else {
-                    return false;
+                    // What `extract` names is a secret, whatever its shape.
+                    return self.extract.is_some();
                 };
                 let mut claims = self
                     .claims
                     .into_iter()
                     .flatten()
                     .filter_map(|name| token.claims.get(name));
-                has_claim |= claims.any(serde_json::Value::is_string);
+                has_claim |= claims.next().is_some();
                 true
             });
             spans.retain(|_| has_claim);

@@ -26,7 +26,7 @@ use anyhow::{Context, Result};
 pub(crate) use authority::Authority;
 pub use authority::Signer;
 use config_translator::policy::environment::{EnvironmentPolicy, Surroundings};
-use config_translator::settings::{CredentialMode, Settings};
+use config_translator::settings::{CredentialMode, Preset, Settings};
 pub use files::refresh_files;
 pub use java::java_options;
 use mask::{Masked, Request};
@@ -77,6 +77,28 @@ pub struct Prepared {
     pub hidden: Vec<PathBuf>,
     pub warnings: Vec<String>,
     pub secrets: Secrets,
+}
+
+impl Prepared {
+    /// Adds words to a variable that holds a list of them.
+    pub fn append(&mut self, name: &str, words: &str) {
+        match self.environment.iter_mut().find(|(own, _)| own == name) {
+            Some((_, value)) if value.is_empty() => value.push(words),
+            Some((_, value)) => value.push(format!(" {words}")),
+            None => self.environment.push((name.into(), words.into())),
+        }
+    }
+
+    /// Java ignores `TMPDIR`, so where `/tmp` is not the sandbox's own, its build tools are told of `temp`.
+    pub fn lead_java_to(&mut self, temp: &Path, layers: &[Settings]) {
+        let mut presets = layers.iter().flat_map(|layer| &layer.presets);
+        if presets.any(|preset| matches!(preset, Preset::Maven | Preset::Gradle)) {
+            self.append(
+                java::OPTIONS,
+                &format!("-Djava.io.tmpdir={} -XX:-UsePerfData", temp.display()),
+            );
+        }
+    }
 }
 
 type Variables = BTreeMap<OsString, OsString>;

@@ -106,6 +106,19 @@ fn extract_masks_its_group_and_on_request_the_copies() {
 }
 
 #[test]
+fn decode_also_masks_a_match_of_extract_that_is_no_token() {
+    let entry = json!({"name": "TOKEN", "mode": "mask", "extract": "=(\\S+)", "decode": "jwt"});
+    let value = format!("id={} refresh=opaque-secret", super::jwt::blank().unwrap());
+    let prepared =
+        try_prepare(json!([{"credentials": {"envVars": [entry]}}]), &value, true).unwrap();
+    let shown = variable(&prepared, "TOKEN").unwrap();
+    assert!(
+        shown.contains(" refresh=") && !shown.contains("opaque"),
+        "{shown}"
+    );
+}
+
+#[test]
 fn an_extract_that_matches_nothing_warns_withholds_or_refuses() {
     let with = |choice: &str| {
         let entry = json!({"name": "TOKEN", "mode": "mask", "extract": "x=(.)",

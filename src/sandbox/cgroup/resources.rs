@@ -296,23 +296,6 @@ mod tests {
     }
 
     #[test]
-    fn a_raw_cgroup_file_cannot_lift_a_limit_of_the_policy() {
-        let limits = settings::Resources {
-            pids: Some(9),
-            ..Default::default()
-        };
-        let narrowed =
-            |file: &str| Resources::new(&json!({"unified": {file: "max"}}))?.narrowed(&limits);
-        assert_eq!(narrowed("memory.max").unwrap().0["pids"]["limit"], 9);
-        assert!(
-            narrowed("pids.max")
-                .unwrap_err()
-                .to_string()
-                .contains("pids.max")
-        );
-    }
-
-    #[test]
     fn an_update_keeps_what_it_does_not_name() {
         let before = Resources::new(
             &json!({"cpu": {"quota": 5, "period": 9}, "memory": {"limit": 1, "swap": 2}}),

@@ -110,7 +110,7 @@ fn follow(
                 .flat_map(|joined| {
                     [
                         joined.is_open.then(|| joined.master.as_fd()),
-                        joined.reads.then(|| stdin()),
+                        joined.reads.then(stdin),
                     ]
                 })
                 .flatten();

@@ -79,6 +79,7 @@ impl Job {
             reader: FileReader::Own,
             has_mounts: level.has_namespaces(),
             has_dns: level == Level::Full,
+            has_private_tmp: level == Level::Full,
             roots: &credentials::host_roots,
         })?;
         let is_guarded = level != Level::Unguarded;

@@ -30,6 +30,7 @@ pub struct Site<'a> {
     pub reader: FileReader,
     pub has_mounts: bool,
     pub has_dns: bool,
+    pub has_private_tmp: bool,
     /// Gives the certificates that the host trusts.
     pub roots: &'a dyn Fn() -> String,
 }
@@ -111,15 +112,10 @@ impl Plan {
             prepared
                 .files
                 .extend(git.files.map(|(path, content)| Shown { path, content }));
-            let (name, variables) = (
-                OsString::from("GIT_CONFIG_PARAMETERS"),
-                &mut prepared.environment,
-            );
-            match variables.binary_search_by(|(own, _)| own.cmp(&name)) {
-                Ok(at) if variables[at].1.is_empty() => variables[at].1 = git.parameters.into(),
-                Ok(at) => variables[at].1.push(format!(" {}", git.parameters)),
-                Err(at) => variables.insert(at, (name, git.parameters.into())),
-            }
+            prepared.append("GIT_CONFIG_PARAMETERS", &git.parameters);
+        }
+        if let Some(temp) = places.temp.as_ref().filter(|_| !site.has_private_tmp) {
+            prepared.lead_java_to(temp, layers);
         }
         Ok(Self {
             context,

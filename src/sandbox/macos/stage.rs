@@ -21,8 +21,6 @@ use tempfile::TempDir;
 use crate::control::{Backend, LiveRules, Server, Session};
 use crate::options::RunOptions;
 
-const JAVA_OPTIONS: &str = "JAVA_TOOL_OPTIONS";
-
 pub struct Stage {
     pub run: Run,
     pub policy: Policy,
@@ -95,10 +93,11 @@ impl Stage {
             );
             fs::write(&file.path, &file.content)?;
         }
+        prepared.lead_java_to(&temp, layers);
+        // Java's dual-stack sockets reach the loopback by a mapped address, which Seatbelt does not count as `localhost`.
+        prepared.append("JAVA_TOOL_OPTIONS", "-Djava.net.preferIPv4Stack=true");
         run.hidden = prepared.hidden;
-
-        let mut environment = prepared.environment;
-        suit_java(&mut environment);
+        let environment = prepared.environment;
         Ok(Self {
             profile: seatbelt::profile(&run_options.settings, &policy.files, &run)?.to_string(),
             listeners: Listeners {
@@ -183,17 +182,4 @@ fn terminals() -> Vec<String> {
         .into_iter()
         .filter_map(name)
         .collect()
-}
-
-/// Java's dual-stack sockets reach the loopback by a mapped address, which Seatbelt does not count
-/// as `localhost`.
-fn suit_java(environment: &mut Vec<(OsString, OsString)>) {
-    const IPV4: &str = "-Djava.net.preferIPv4Stack=true";
-    match environment
-        .iter_mut()
-        .find(|(name, _)| name == JAVA_OPTIONS)
-    {
-        Some((_, options)) => options.push(format!(" {IPV4}")),
-        None => environment.push((JAVA_OPTIONS.into(), IPV4.into())),
-    }
 }

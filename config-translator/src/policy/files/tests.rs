@@ -99,8 +99,8 @@ fn nothing_but_the_temporary_folder_is_writable_by_default() {
     let policy = tree.policy(json!({"allowWrite": []}));
     tree.check(
         |path| policy.may_write(path),
-        "/dev/srt/tmp/.git/hooks/a",
-        "work/a /tmp/a /dev/srt/srt",
+        "/dev/srt/tmp/.git/hooks/a /tmp/absent-name",
+        "work/a /dev/srt/srt",
     );
     assert!(
         !FilePolicy::default()

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use config_translator::oci::{Planner, mount_point};
+use config_translator::policy::TMP;
 use config_translator::policy::files::{
     FilePolicy, GlobScanner, Match, PathChange, Scanned, resolve,
 };
@@ -104,7 +105,7 @@ impl Follower {
                 let Some(((change, ceiling), _)) = owner.next()? else {
                     return Ok(());
                 };
-                match self.files.change(&change, ceiling) {
+                match self.admit(&change, ceiling) {
                     Ok(change) => {
                         let root = self.remount_for(&change).and_then(|()| mounts::copy_root());
                         owner.send(
@@ -112,7 +113,7 @@ impl Follower {
                             &[root.inspect_err(|error| _ = owner.fail(error))?.as_fd()],
                         )?;
                     }
-                    Err(refusal) => _ = owner.fail(&anyhow::anyhow!(refusal)),
+                    Err(refusal) => _ = owner.fail(&refusal),
                 }
             }
             let changes = self.watches.read();
@@ -122,6 +123,23 @@ impl Follower {
             }
             self.scan()?;
         }
+    }
+
+    /// Takes `change` into the rules, unless the host's `/tmp` would have to cover the sandbox's own.
+    fn admit(&mut self, change: &PathChange, ceiling: usize) -> Result<PathChange> {
+        let mut files = self.files.clone();
+        let change = files
+            .change(change, ceiling)
+            .map_err(|refusal| anyhow::anyhow!(refusal))?;
+        let top = mount_point(&files, &change.path, change.writes && change.allows);
+        anyhow::ensure!(
+            !(change.writes
+                && change.allows
+                && top.is_some_and(|top| top == Path::new(TMP) && self.mirrored.contains(&top))),
+            "this sandbox has a /tmp of its own; make a folder in the host's and grant that, or put the path into the settings and restart"
+        );
+        self.files = files;
+        Ok(change)
     }
 
     fn remount_for(&mut self, change: &PathChange) -> Result<()> {
