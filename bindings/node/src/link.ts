@@ -99,7 +99,12 @@ export class Link {
         socket.destroy()
       }
     })
+  }
+
+  /** Opens the conversation. An `srt --client` speaks first, and needs none. */
+  greet(): this {
     this.send({ type: 'hello', protocol: PROTOCOL, release: RELEASE })
+    return this
   }
 
   send(message: object): void {

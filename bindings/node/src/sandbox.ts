@@ -82,7 +82,7 @@ function start(words: string[], cwd: string, stdio: 'pipe' | 'ignore', hear: (me
   const env = { ...process.env, SRT_LINK_FD: '3' }
   const errors = stdio === 'pipe' ? stdio : 'inherit'
   const child = spawn(program('srt'), ['--linked', '--quiet', ...words], { cwd, env, detached: true, stdio: [stdio, stdio, errors, 'pipe'] })
-  const link = new Link(child.stdio[3] as Socket, hear)
+  const link = new Link(child.stdio[3] as Socket, hear).greet()
   child.on('error', () => link.socket.destroy())
   return [child, link]
 }

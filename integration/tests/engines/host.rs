@@ -305,3 +305,21 @@ fn doctor_says_what_works_and_how_to_get_the_rest() {
         );
     });
 }
+
+#[test]
+fn a_hidden_path_stays_hidden_when_its_type_has_changed_since_the_plan() {
+    let (file, folder) = (
+        "echo key > ~/secret",
+        "mkdir ~/secret; echo key > ~/secret/a",
+    );
+    let read = "grep -rhs key ~/secret || echo hidden";
+    each_desk(|desk| {
+        for (before, after) in [(file, folder), (folder, file)] {
+            desk.sh(&format!("rm -rf ~/secret ~/box; {before}")).ok();
+            desk.bundle(settings(), read);
+            desk.sh(&format!("rm -r ~/secret; {after}")).ok();
+            assert_eq!(desk.sh("srt-runtime run ~/box").ok(), "hidden");
+            assert_eq!(desk.sh(read).ok(), "key");
+        }
+    });
+}

@@ -68,16 +68,13 @@ impl Table {
             Step::Temporary(flags, parameters) => self.attach_temporary(flags, &parameters, at),
             Step::Mask => match extras.shown.iter().position(|file| file.path == at) {
                 Some(index) => self.show(index, at, &extras.shown[index].content),
-                None => cover(&self.file_mask(at, extras)?, at),
+                None => self.hide(at, extras),
             },
             Step::Filesystem {
                 kind: "tmpfs",
                 parameters,
                 ..
-            } if parameters == ["mode=000"] => {
-                let seal = extras.seals.then(seal).transpose()?;
-                cover(&folder_mask(seal.as_ref())?, at)
-            }
+            } if parameters == ["mode=000"] => self.hide(at, extras),
             Step::Filesystem {
                 kind: "tmpfs",
                 flags,
@@ -173,6 +170,14 @@ impl Table {
         Ok(true)
     }
 
+    /// The mask suits what is there now, which the host may have changed since the plan.
+    fn hide(&self, at: &Path, extras: &Extras<'_>) -> Result<()> {
+        cover(at, |target| match is_folder(target)? {
+            true => Ok(folder_mask(extras.seals.then(seal).transpose()?.as_ref())?),
+            false => self.file_mask(at, extras),
+        })
+    }
+
     fn file_mask(&self, at: &Path, extras: &Extras<'_>) -> Result<OwnedFd> {
         let folder = handle(OWN_FOLDER.as_ref()).ok().filter(|_| !extras.seals);
         match folder.and_then(|folder| trees::make_likeness(&folder, at)) {
@@ -209,7 +214,7 @@ impl Table {
         if is_new {
             Ok(())
         } else {
-            cover(&copy(&handle(&own)?, INERT)?, path)
+            cover(path, |_| Ok(copy(&handle(&own)?, INERT)?))
         }
     }
 
@@ -247,10 +252,16 @@ fn temporary_folder(
 
 /// What has gone since it was planned needs no mask, and what the host keeps replacing gets one
 /// from the watcher.
-fn cover(tree: &OwnedFd, at: &Path) -> Result<()> {
+fn cover(at: &Path, mask: impl Fn(&OwnedFd) -> Result<OwnedFd>) -> Result<()> {
     const TRIES: usize = 8;
-    let mut tries = (0..TRIES).map(|_| handle(at).and_then(|target| move_onto(tree, &target)));
-    Ok(tries
-        .find(|tried| *tried != Err(Errno::NOENT))
-        .unwrap_or(Ok(()))?)
+    for _ in 0..TRIES {
+        let covered = match handle(at) {
+            Ok(target) => move_onto(&mask(&target)?, &target),
+            Err(errno) => Err(errno),
+        };
+        if covered != Err(Errno::NOENT) {
+            return Ok(covered?);
+        }
+    }
+    Ok(())
 }
