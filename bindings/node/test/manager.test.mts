@@ -82,7 +82,7 @@ test('a wrapped line gets updates, the callback and the store, and ends with the
   const asked: ours.NetworkHostPattern[] = []
   await SandboxManager.initialize(config(), async question => asked.push(question) < 0)
   assert.equal(execSync(await SandboxManager.wrapWithSandbox('echo sync'), { encoding: 'utf8' }), 'sync\n')
-  const command = `curl -s http://a.test:81/ > /dev/null; touch ../out; while read; do ${curl()}; done`
+  const command = `curl -s http://a.test:81/ > /dev/null; touch ../out; while read; do ${curl('-o /dev/null')}; done`
   const child = spawn(await SandboxManager.wrapWithSandbox(command), { shell: true })
   const status = async () => (child.stdin.write('\n'), String(await once(child.stdout, 'data')).slice(-3))
   assert.equal(await status(), '403')
