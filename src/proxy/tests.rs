@@ -1,7 +1,7 @@
 //! The proxy as its callers use it, on loopback: with a password, a callback, or several guards.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
@@ -162,7 +162,7 @@ fn a_member_that_joins_later_shares_the_relay_and_gets_its_own_reports() {
     let show = |ticket: [u8; 16], text: &[u8]| {
         let mut stream = TcpStream::connect(("127.0.0.1", relay_port)).unwrap();
         stream.write_all(&[&ticket, text].concat()).unwrap();
-        let _ = stream.shutdown(Shutdown::Write);
+        let _ = stream.shutdown(std::net::Shutdown::Write);
         stream
     };
     assert!(matches!(
