@@ -10,9 +10,7 @@ use clap::{CommandFactory, Parser};
 use srt_sandbox::launch::run;
 #[cfg(target_os = "macos")]
 use srt_sandbox::macos::run;
-use srt_sandbox::options::Flags;
-
-const FAILURE: u8 = 125;
+use srt_sandbox::options::{FAILURE, Flags};
 
 /// Run a command in a sandbox that limits what it may read, write and reach.
 #[derive(Debug, Parser)]

@@ -30,8 +30,9 @@ export interface SandboxOptions {
 
 export interface SpawnOptions {
   cwd?: string
-  /** It adds to this program's variables. */
-  env?: Readonly<Record<string, string>>
+  /** It adds to this program's variables, and `undefined` takes one away. */
+  env?: Readonly<Record<string, string | number | undefined>>
+  /** With 0 there is no limit, as in `child_process`. */
   timeoutMs?: number
   /** Ends the command and all that it has started. */
   signal?: AbortSignal
@@ -71,6 +72,11 @@ export interface Selection {
   /** The default is the last that changed something. */
   run?: number
   path?: string
+}
+
+export interface UndoOptions extends Selection {
+  force?: boolean
+  dryRun?: boolean
 }
 
 export interface Undone {
@@ -157,13 +163,14 @@ export class Sandbox implements AsyncDisposable {
   }
 
   async #answer({ id, access, target, program }: Question & { id: number }): Promise<object> {
-    const given = await (async () => this.#ask?.({ access, target, program }))().catch(() => 'no')
+    const given = await (async () => this.#ask?.({ access, target, program }))().catch((error: Error) => process.emitWarning(`ask failed, which means no: ${error}`))
     return { type: 'answer', id, answer: given === 'once' || given === 'run' ? given : 'no' }
   }
 
   /** Starts a command. A string is for bash, and a list is a program and its arguments. */
   spawn(command: string | readonly string[], { cwd = '.', env, timeoutMs, signal }: SpawnOptions = {}): Command {
     signal?.throwIfAborted()
+    if (this.#hasEnded) throw new SandboxError('the sandbox has ended')
     const words = typeof command === 'string' ? ['bash', '-c', command] : command
     const violations: Violation[] = []
     let settle: (outcome: Exit | SandboxError) => void
@@ -176,7 +183,8 @@ export class Sandbox implements AsyncDisposable {
       if (message.type === 'event' && !message.event.allowed && violations.length < MAX_VIOLATIONS) violations.push(message.event)
     })
     void link.ended.then(cause => settle(cause))
-    const common = { timeoutMs: timeoutMs && Math.ceil(timeoutMs), environment: env && Object.entries({ ...process.env, ...env }) }
+    const variables = env && Object.entries({ ...process.env, ...env }).filter(([, value]) => value !== undefined)
+    const common = { timeoutMs: timeoutMs ? Math.ceil(timeoutMs) : undefined, environment: variables?.map(pair => pair.map(String)) }
     link.send({ ...(IS_LASTING ? { type: 'spawn', command: words, directory: cwd } : this.#create), ...common })
     const kill = () => link.send(IS_LASTING ? { type: 'signal', signal: 9, tree: true } : { type: 'close' })
     signal?.addEventListener('abort', kill)
@@ -210,13 +218,13 @@ export class Sandbox implements AsyncDisposable {
   }
 
   /** Widens the sandbox, for running commands too. */
-  async allow(access: Access, target: string): Promise<void> {
-    await this.#request({ type: 'grant', access, target: this.#target(access, target) })
+  async allow(access: Access, target: string | number): Promise<void> {
+    await this.#request({ type: 'grant', access, target: this.#target(access, String(target)) })
   }
 
   /** Narrows it. Connections that are now denied close, and open files stay open. */
-  async revoke(access: Access, target: string): Promise<void> {
-    await this.#request({ type: 'revoke', access, target: this.#target(access, target) })
+  async revoke(access: Access, target: string | number): Promise<void> {
+    await this.#request({ type: 'revoke', access, target: this.#target(access, String(target)) })
   }
 
   #target(access: Access, target: string): string {
@@ -229,12 +237,13 @@ export class Sandbox implements AsyncDisposable {
   }
 
   /** A patch of what a run has changed. */
-  diff(selection: Selection = {}): Promise<string> {
-    return this.#tool(['diff'], selection)
+  diff(selection: number | Selection = {}): Promise<string> {
+    return this.#tool(['diff'], typeof selection === 'object' ? selection : { run: selection })
   }
 
   /** Puts that back, but for what someone else has changed too. */
-  async undo(options: Selection & { force?: boolean; dryRun?: boolean } = {}): Promise<Undone> {
+  async undo(selection: number | UndoOptions = {}): Promise<Undone> {
+    const options = typeof selection === 'object' ? selection : { run: selection }
     const flags = [...(options.force ? ['--force'] : []), ...(options.dryRun ? ['--dry-run'] : [])]
     return JSON.parse(await this.#tool(['undo', '--json', ...flags], options))
   }
@@ -253,6 +262,7 @@ export class Sandbox implements AsyncDisposable {
     if (!this.#owner) return
     const [child, link] = this.#owner
     link.send({ type: 'close' })
+    this.#hasEnded = true
     child.ref()
     if (child.exitCode === null && child.signalCode === null) await once(child, 'exit')
   }

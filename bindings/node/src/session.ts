@@ -98,7 +98,9 @@ export class Session {
     const { ruleCallbacks, filterRequest, ...network } = { ...config.network, ...defined(custom?.network) }
     const filesystem = { ...config.filesystem, ...defined(custom?.filesystem) }
     void ruleCallbacks
-    network.allowedDomains = [...(network.allowedDomains ?? []), ...(this.lists.get(commandId ?? '') ?? [])]
+    // For the npm package a `network` without this list is open.
+    const allowed = network.allowedDomains ?? (config.network ? ['*', 'localhost'] : [])
+    network.allowedDomains = [...allowed, ...(this.lists.get(commandId ?? '') ?? [])]
     // Another command must not change this one's settings, nor read a password in them.
     const closed = network.parentProxy ? 'denyRead' : 'denyWrite'
     filesystem[closed] = [...(filesystem[closed] ?? []), { path: this.#folder, literal: true }]

@@ -4,7 +4,8 @@ import { once } from 'node:events'
 import { existsSync, writeFileSync } from 'node:fs'
 import { afterEach, test } from 'node:test'
 import { promisify } from 'node:util'
-import * as ours from '../dist/index.js'
+import { ZodObject } from 'zod'
+import * as ours from '../dist/index.mjs'
 import { serve } from './scene.mts'
 
 type Package = typeof ours
@@ -36,6 +37,7 @@ test('the schemas and the functions for rules agree with those of the npm packag
   for (const given of [config(), { ...config(), other: 1 }, {}, config({ allowedDomains: ['https://a.test'] }), config({ httpProxyPort: 0 })]) {
     assert.deepEqual(ours.SandboxRuntimeConfigSchema.safeParse(given).data, theirs.SandboxRuntimeConfigSchema.safeParse(given).data)
   }
+  assert.ok(ours.FilesystemConfigSchema instanceof ZodObject)
   const rules = { allowRead: ['a.test'], allowWrite: ['a.test/w/*'], askWrite: ['*.test/w/ask'], denyRead: [{ path: 'a.test/no', unless: ['a.test/no/yes'] }] }
   for (const method of ['GET', 'POST']) {
     for (const path of ['/', '/w/x', '/w/x/y', '/w/ask', '/NO.json', '/no/yes/x', '/a%2F..%2Fno']) {
@@ -93,6 +95,22 @@ test('a wrapped line gets updates, the callback and the store, and ends with the
   await SandboxManager.reset()
   await once(child, 'exit')
   assert.ok(!existsSync('../out'))
+})
+
+test('killing the shell of a wrapped line ends the command', { timeout: 60_000 }, async () => {
+  await SandboxManager.initialize(config())
+  const child = spawn(`${await SandboxManager.wrapWithSandbox('echo ready; sleep infinity')}; :`, { shell: true })
+  await once(child.stdout, 'data')
+  child.kill()
+  assert.deepEqual(await once(child, 'close'), [null, 'SIGTERM'])
+})
+
+test('a network without allowedDomains is open, as in the npm package', async () => {
+  for (const [allowedDomains, status] of [[undefined, / 200$/], [[], / 403$/]] as const) {
+    await SandboxManager.initialize(config({ allowedDomains }))
+    assert.match(await run(curl()), status)
+    await SandboxManager.reset()
+  }
 })
 
 test('callbacks judge each request', async () => {

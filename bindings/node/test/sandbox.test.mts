@@ -13,6 +13,7 @@ test('a result has the status, the output and the refusals', async () => {
   const result = await box.run('cat; echo $A >&2; touch in ../out 2>&-', { input: 'x'.repeat(3e6), env: { A: 'b' } })
   assert.deepEqual([result.exitCode, result.stdout.length, result.stderr, existsSync('in')], [1, 3e6, 'b\n', true])
   assert.deepEqual(result.violations.map(one => one.target), [`${home}/out`])
+  assert.equal((await box.run('echo ${HOME-none} $N', { env: { HOME: undefined, N: 1 }, timeoutMs: 0 })).stdout, 'none 1\n')
   assert.equal((await box.run('echo 12345', { maxOutput: 2 })).truncated, true)
   const ends = [await box.run('exit 124', { timeoutMs: 60_000 }), await box.run('sleep 600', { timeoutMs: 100 })]
   assert.deepEqual(ends.map(one => [one.exitCode, one.timedOut]), [[124, false], [124, true]])
@@ -26,14 +27,17 @@ test('grants, questions and undo', async () => {
   const box = await Sandbox.create({ ...WRITABLE, record: true }, { ask: ({ target }) => (target.endsWith('yes') ? 'once' : 'no') })
   const makes = async (path: string) => (await box.run(['mkdir', path])).exitCode === 0
   assert.deepEqual([await makes('../other/yes'), await makes('../other/a')], [true, false])
+  await assert.rejects(box.allow('wrte' as never, '~/other'), /wrte/)
   await box.allow('write', '~/other')
   assert.ok(await makes('../other/a'))
   await box.revoke('write', '~/other')
   assert.ok(!(await makes('../other/b')))
   const { run } = await box.run('echo new > notes')
   assert.match(await box.diff({ run }), /\+new\n$/)
-  assert.deepEqual((await box.undo()).restored, ['notes'])
+  await box.run('touch later')
+  assert.deepEqual([(await box.undo(run)).restored, existsSync('later')], [['notes'], true])
   await box.close()
+  await assert.rejects(box.run('true'), /has ended/)
 })
 
 test('an abort ends a command, and a dead sandbox fails what waits', async () => {

@@ -131,10 +131,10 @@ class AsyncSandbox:
     async def write_file(self, path: StrPath, content: str | bytes) -> None:
         await _aside(lambda: self.blocking.write_file(path, content))
 
-    async def allow(self, access: Access, target: StrPath) -> None:
+    async def allow(self, access: Access, target: StrPath | int) -> None:
         await _aside(lambda: self.blocking.allow(access, target))
 
-    async def revoke(self, access: Access, target: StrPath) -> None:
+    async def revoke(self, access: Access, target: StrPath | int) -> None:
         await _aside(lambda: self.blocking.revoke(access, target))
 
     async def history(self) -> list[dict[str, Any]]:

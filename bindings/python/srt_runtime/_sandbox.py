@@ -137,7 +137,7 @@ class Sandbox:
         """What ``srt --in`` and ``srt-runtime allow --name`` know it by."""
         self._create = {
             "type": "create",
-            "settings": settings or {},
+            "settings": json.loads(json.dumps(dict(settings or {}), default=os.fspath)),
             "asks": ["write", "connect"] if ask else [],
         }
         self._ask = _Asker(ask)
@@ -180,6 +180,8 @@ class Sandbox:
         }
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         if self._owner:
+            if not self._close.alive:
+                raise SandboxError("the sandbox has ended")
             spawn = {
                 "type": "spawn",
                 "command": [text(word) for word in words],
@@ -235,19 +237,21 @@ class Sandbox:
             **{**vars(result), "truncated": len(result.stdout_bytes) > max_size or result.truncated}
         )
 
-    def allow(self, access: Access, target: StrPath) -> None:
+    def allow(self, access: Access, target: StrPath | int) -> None:
         """Widens the sandbox, for running commands too."""
         self._change("grant", access, target)
 
-    def revoke(self, access: Access, target: StrPath) -> None:
+    def revoke(self, access: Access, target: StrPath | int) -> None:
         """Narrows it. Connections that are now denied close, and open files stay open."""
         self._change("revoke", access, target)
 
-    def _change(self, verb: str, access: Access, target: StrPath) -> None:
+    def _change(self, verb: str, access: Access, target: StrPath | int) -> None:
         if self._owner is None:
             raise SandboxError("on macOS a sandbox's rules are fixed; make another, or pass `ask`")
-        named = self.workspace / os.path.expanduser(target) if access in ("read", "write") else target
-        self._owner.request({"type": verb, "access": access, "target": os.fspath(named)}).result()
+        named = str(target) if isinstance(target, int) else os.fspath(target)
+        if access in ("read", "write"):
+            named = str(self.workspace / os.path.expanduser(named))
+        self._owner.request({"type": verb, "access": access, "target": named}).result()
 
     def history(self) -> list[dict[str, Any]]:
         """The recorded runs of the workspace, oldest first. It needs ``record`` in the settings."""

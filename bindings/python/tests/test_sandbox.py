@@ -102,6 +102,15 @@ async def test_questions_cancelling_and_many_sandboxes(work: Path) -> None:
         one.close()
 
 
+def test_a_bad_grant_leaves_the_sandbox_running(work: Path) -> None:
+    with Sandbox({"filesystem": {"allowWrite": [work]}}) as box:
+        with pytest.raises(SandboxError, match="wrte"):
+            box.allow("wrte", "..")  # type: ignore[arg-type]
+        assert box.run("touch made").exit_code == 0
+    with pytest.raises(SandboxError, match="has ended"):
+        box.run("true")
+
+
 def test_the_example_keeps_conversations_apart(work: Path) -> None:
     example = Path(__file__).parent.parent / "examples/conversations.py"
     with subprocess.Popen([sys.executable, example, ".", "0"], stdout=subprocess.PIPE, text=True) as server:

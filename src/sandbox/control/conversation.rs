@@ -31,7 +31,7 @@ struct Subscriptions {
 }
 
 impl Session {
-    /// Serves until the client goes, or sends what is not a request.
+    /// Serves until the client goes, or sends what is not JSON.
     pub(super) fn converse(&self, mut connection: Connection) {
         let mut subscriptions = Subscriptions::default();
         loop {
@@ -44,7 +44,13 @@ impl Session {
                         kind: ErrorKind::Protocol,
                         message,
                     });
-                    break;
+                    // A whole line that only has a wrong field must not end the client's sandbox.
+                    let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+                    if !cause.is_some_and(serde_json::Error::is_data) {
+                        break;
+                    }
+                    connection.take_fds();
+                    continue;
                 }
             };
             let outcome = self.carry_out(request, &mut connection, &mut subscriptions);

@@ -42,6 +42,7 @@ use std::ffi::OsString;
 use anyhow::Result;
 use job::Job;
 use level::Level;
+use rustix::process::{Signal, set_parent_process_death_signal};
 use sidecar::Sidecar;
 use signals::Signals;
 use srt_sys::link::Cause;
@@ -51,6 +52,10 @@ use crate::options::{Flags, RunOptions};
 /// Makes a sandbox, and gives the exit status that stands for its end. It ends with `command`, or
 /// without one when it is closed. The process must have one thread.
 pub fn run(flags: &Flags, command: Vec<OsString>) -> Result<u8> {
+    // A program that kills the shell of its wrapped line means the command too.
+    if flags.client.is_some() {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+    }
     if !flags.detach {
         return RunOptions::with(flags, &command, |run_options| {
             serve(run_options, &command, None)

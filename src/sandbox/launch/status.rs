@@ -2,10 +2,10 @@
 
 use rustix::process::WaitStatus;
 
+pub use crate::options::FAILURE;
+
 /// `resources.timeout` has passed.
 pub const TIMED_OUT: u8 = 124;
-/// A failure of our own.
-pub const FAILURE: u8 = 125;
 pub const NOT_RUNNABLE: u8 = 126;
 pub const NOT_FOUND: u8 = 127;
 pub const KILLED: u8 = of_signal(libc::SIGKILL);

@@ -11,9 +11,8 @@ use oci_spec::runtime::Spec;
 use srt_protocol::json::read_json;
 
 use super::System;
-use crate::options::RunOptions;
+use crate::options::{FAILURE, RunOptions};
 
-const OWN_FAILURE: u8 = 125;
 const NO_CONTAINERS: &str = "macOS has no containers. Use `srt COMMAND` or `srt-runtime run DIR` \
     here, and install srt-runtime inside the engine's Linux machine for the rest";
 
@@ -66,7 +65,7 @@ impl Verb {
         };
         ExitCode::from(status.unwrap_or_else(|error| {
             eprintln!("srt-runtime: {error:#}");
-            OWN_FAILURE
+            FAILURE
         }))
     }
 }

@@ -71,7 +71,7 @@ pub struct Flags {
     pub(super) owner: Option<PathBuf>,
     /// A client listens on this socket, and may be too busy to answer. The sandbox ends when it goes.
     #[arg(long, hide = true, conflicts_with_all = ["linked", "owner"])]
-    pub(super) client: Option<PathBuf>,
+    pub(crate) client: Option<PathBuf>,
     /// What that client knows the command by.
     #[arg(long, hide = true, requires = "client")]
     pub(super) label: Option<String>,

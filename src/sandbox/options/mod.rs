@@ -26,6 +26,9 @@ use crate::control::control_fd::ControlFd;
 use crate::control::{Session, log_to};
 use crate::logs::{Log, Recorder, Scope};
 
+/// The exit status when the sandbox itself fails.
+pub const FAILURE: u8 = 125;
+
 /// What the caller asked for, with its logs and descriptors open.
 pub struct RunOptions {
     /// With the presets expanded.
@@ -78,7 +81,14 @@ impl RunOptions {
                 ..opened
             })
         });
-        ended.inspect_err(|error| _ = to_owner.map(|owner| owner.send(&Response::failure(error))))
+        ended.or_else(|error| {
+            let sent = to_owner.map(|owner| owner.send(&Response::failure(&error)));
+            // With no command, stderr is the client's own, and the client reports the failure.
+            match sent {
+                Some(Ok(())) if command.is_empty() => Ok(FAILURE),
+                _ => Err(error),
+            }
+        })
     }
 
     fn open(
