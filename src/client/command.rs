@@ -172,6 +172,7 @@ impl Command {
                     directory,
                     environment,
                     timeout_ms,
+                    lent: None,
                 }),
                 (None, None),
                 Arc::clone(&self.sandbox.0.events),

@@ -1,11 +1,11 @@
 // The control protocol, and finding the programs that speak it.
 
-import type { Socket } from 'node:net'
+import { type Socket, connect } from 'node:net'
 import { join, resolve } from 'node:path'
 import { createInterface } from 'node:readline'
 
 export const RELEASE = '0.1.0'
-const PROTOCOL = 1
+const HELLO = { type: 'hello', protocol: 1, release: RELEASE }
 
 /** The sandbox could not start, has ended, or has refused a request. */
 export class SandboxError extends Error {
@@ -57,7 +57,7 @@ export type Message =
   | { type: 'hello'; release: string; label?: string }
   | { type: 'done' | 'started' | 'stopped' | 'settled' }
   | { type: 'error'; kind: string; message: string }
-  | { type: 'description'; name: string }
+  | { type: 'description'; name: string; socket: string }
   | { type: 'exited'; status: number; timedOut: boolean; run?: number }
   | { type: 'event'; event: Violation }
   | { type: 'question'; id: number; access: string; target: string; program: string | null }
@@ -74,6 +74,27 @@ export function checkRelease(release: string): void {
 
 export function errorOf({ kind, message }: { kind: string; message: string }): SandboxError {
   return new (kind === 'settings' ? SettingsError : SandboxError)(message)
+}
+
+/** Node cannot pass a descriptor, so each stream of a command is a connection to the sandbox at `path`. */
+export function lend(path: string): [Socket, Promise<number>] {
+  const socket = connect({ path, allowHalfOpen: true }).on('error', () => {})
+  socket.write(`${JSON.stringify(HELLO)}\n{"type":"lend"}\n`)
+  const id = new Promise<number>((resolve, reject) => {
+    let heard = ''
+    const hear = (chunk: Buffer) => {
+      heard += chunk.toString()
+      for (const message of heard.split('\n').slice(0, -1).map(line => JSON.parse(line))) {
+        if (message.type === 'error') reject(errorOf(message))
+        if (message.type !== 'lent') continue
+        socket.off('data', hear).pause()
+        resolve(message.id)
+      }
+    }
+    const fail = () => reject(new SandboxError('the sandbox has ended'))
+    socket.on('data', hear).on('end', fail).on('close', fail)
+  })
+  return [socket, id]
 }
 
 /** One connection to an `srt`. */
@@ -103,7 +124,7 @@ export class Link {
 
   /** Opens the conversation. An `srt --client` speaks first, and needs none. */
   greet(): this {
-    this.send({ type: 'hello', protocol: PROTOCOL, release: RELEASE })
+    this.send(HELLO)
     return this
   }
 

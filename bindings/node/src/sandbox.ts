@@ -2,11 +2,12 @@
 
 import { type ChildProcess, execFile, spawn } from 'node:child_process'
 import { once } from 'node:events'
-import type { Socket } from 'node:net'
+import { closeSync, openSync } from 'node:fs'
+import { type Socket, connect } from 'node:net'
 import { homedir } from 'node:os'
-import { resolve } from 'node:path'
-import { PassThrough, type Readable, type Writable } from 'node:stream'
-import { Link, type Message, SandboxError, type Violation, errorOf, program } from './link.js'
+import { dirname, resolve } from 'node:path'
+import { type Duplex, PassThrough, type Readable, type Writable } from 'node:stream'
+import { Link, type Message, SandboxError, type Violation, errorOf, lend, program } from './link.js'
 
 const MAX_VIOLATIONS = 1000
 // Seatbelt confines one command and its children, so on macOS each has a sandbox of its own.
@@ -84,6 +85,8 @@ export interface Undone {
   left: { path: string; reason: string }[]
 }
 
+type Stdio = [Writable, Readable, Readable]
+
 function start(words: string[], cwd: string, stdio: 'pipe' | 'ignore', hear: (message: Message) => void): [ChildProcess, Link] {
   const env = { ...process.env, SRT_LINK_FD: '3' }
   const errors = stdio === 'pipe' ? stdio : 'inherit'
@@ -94,9 +97,9 @@ function start(words: string[], cwd: string, stdio: 'pipe' | 'ignore', hear: (me
 }
 
 /** Passes on what a command wrote. A process that it has left running is read too, or it would die of a closed pipe. */
-function until(ended: Promise<unknown>, source: Readable): Readable {
-  const output = new PassThrough()
-  source.on('error', () => {}).pipe(output, { end: false })
+function until(ended: Promise<unknown>, source: Readable, output: PassThrough): void {
+  source.on('error', () => {}).on('end', () => source.destroy())
+  source.pipe(output, { end: false })
   void ended.then(async () => {
     let hasMore = true
     source.unpipe(output).on('data', (chunk: Buffer) => {
@@ -112,7 +115,6 @@ function until(ended: Promise<unknown>, source: Readable): Readable {
     output.end()
     ;(source as Socket).unref?.()
   })
-  return output
 }
 
 /** Rules, a workspace, and on Linux the processes, loopback and temporary files that its commands share. */
@@ -124,6 +126,7 @@ export class Sandbox implements AsyncDisposable {
   readonly #ask: SandboxOptions['ask']
   readonly #waiting: ((outcome: Message | SandboxError) => void)[] = []
   #owner?: [ChildProcess, Link]
+  #socket = ''
   #hasEnded = false
 
   private constructor(settings: object, options: SandboxOptions) {
@@ -145,7 +148,12 @@ export class Sandbox implements AsyncDisposable {
       box.#hasEnded = true
       box.#waiting.splice(0).forEach(settle => settle(cause))
     })
-    box.name = ((await box.#request(box.#create)) as { name: string }).name
+    const { name, socket } = (await box.#request(box.#create)) as { name: string; socket: string }
+    // A socket's address has room for about a hundred bytes.
+    const folder = openSync(dirname(socket), 'r')
+    void link.ended.then(() => closeSync(folder))
+    box.#socket = `/proc/self/fd/${folder}/${name}`
+    box.name = name
     return box
   }
 
@@ -175,18 +183,26 @@ export class Sandbox implements AsyncDisposable {
     const violations: Violation[] = []
     let settle: (outcome: Exit | SandboxError) => void
     const outcome = new Promise<Exit | SandboxError>(resolve => (settle = resolve))
-    const flags = IS_LASTING ? ['--in', this.name, '--', '-'] : ['--workspace', this.workspace, '--', ...words]
-    const [child, link] = start(flags, IS_LASTING ? '/' : resolve(this.workspace, cwd), 'pipe', message => {
+    const hear = (message: Message) => {
       if (message.type === 'exited') settle({ exitCode: message.status, timedOut: message.timedOut, run: message.run, violations })
       if (message.type === 'error') settle(errorOf(message))
       if (message.type === 'question') void this.#answer(message).then(reply => link.send(reply))
       if (message.type === 'event' && !message.event.allowed && violations.length < MAX_VIOLATIONS) violations.push(message.event)
-    })
-    void link.ended.then(cause => settle(cause))
+    }
     const variables = env && Object.entries({ ...process.env, ...env }).filter(([, value]) => value !== undefined)
     const common = { timeoutMs: timeoutMs ? Math.ceil(timeoutMs) : undefined, environment: variables?.map(pair => pair.map(String)) }
-    link.send({ ...(IS_LASTING ? { type: 'spawn', command: words, directory: cwd } : this.#create), ...common })
-    const kill = () => link.send(IS_LASTING ? { type: 'signal', signal: 9, tree: true } : { type: 'close' })
+    const [link, started] = IS_LASTING ? this.#startInside(words, cwd, common, hear) : this.#startApart(words, cwd, common, hear)
+    const [stdin, stdout, stderr] = [new PassThrough(), new PassThrough(), new PassThrough()]
+    const join = ([input, output, errors]: Stdio) => {
+      stdin.pipe(input.on('error', () => stdin.unpipe().resume()))
+      until(outcome, output, stdout)
+      until(outcome, errors, stderr)
+      void outcome.then(() => (input.destroy(), stdin.unpipe().resume()))
+    }
+    started.then(join, (cause: SandboxError) => (settle(cause), stdout.end(), stderr.end(), stdin.resume()))
+    void link.ended.then(cause => settle(cause))
+    void outcome.then(() => link.socket.destroy())
+    const kill = () => void started.then(() => link.send(IS_LASTING ? { type: 'signal', signal: 9, tree: true } : { type: 'close' })).catch(() => {})
     signal?.addEventListener('abort', kill)
     const exit = outcome.then(exit => {
       signal?.removeEventListener('abort', kill)
@@ -195,7 +211,24 @@ export class Sandbox implements AsyncDisposable {
       return exit
     })
     exit.catch(() => {})
-    return { stdin: child.stdin!.on('error', () => {}), stdout: until(outcome, child.stdout!), stderr: until(outcome, child.stderr!), exit, kill }
+    return { stdin, stdout, stderr, exit, kill }
+  }
+
+  #startInside(command: readonly string[], directory: string, common: object, hear: (message: Message) => void): [Link, Promise<Stdio>] {
+    const link = new Link(connect(this.#socket), hear).greet()
+    const streams = [lend(this.#socket), lend(this.#socket), lend(this.#socket)]
+    const started = Promise.all(streams.map(([, id]) => id)).then(lent => {
+      link.send({ type: 'spawn', command, directory, lent, ...common })
+      return streams.map(([socket]): Duplex => socket) as [Duplex, Duplex, Duplex]
+    })
+    started.catch(() => streams.forEach(([socket]) => socket.destroy()))
+    return [link, started]
+  }
+
+  #startApart(command: readonly string[], directory: string, common: object, hear: (message: Message) => void): [Link, Promise<Stdio>] {
+    const [child, link] = start(['--workspace', this.workspace, '--', ...command], resolve(this.workspace, directory), 'pipe', hear)
+    link.send({ ...this.#create, ...common })
+    return [link, Promise.resolve([child.stdin!, child.stdout!, child.stderr!])]
   }
 
   /** Runs a command to its end. */

@@ -1,8 +1,9 @@
 import assert from 'node:assert/strict'
 import { execFileSync } from 'node:child_process'
 import { once } from 'node:events'
-import { existsSync, mkdirSync } from 'node:fs'
+import { existsSync, mkdirSync, readdirSync } from 'node:fs'
 import { test } from 'node:test'
+import { setTimeout } from 'node:timers/promises'
 import { Sandbox, SandboxError, SettingsError } from '../dist/index.js'
 import { home } from './scene.mts'
 
@@ -48,6 +49,16 @@ test('an abort ends a command, and a dead sandbox fails what waits', async () =>
   await once(command.stdout, 'data')
   process.kill(Number(box.name.split('-')[1]), 'SIGKILL')
   for (const call of [() => command.exit, () => box.run('true'), () => box.allow('connect', 'a.test')]) await assert.rejects(call, SandboxError)
+})
+
+test('commands leave no descriptor open, whether or not they read their input', { timeout: 60_000 }, async () => {
+  const box = await Sandbox.create()
+  const count = async () => (await box.run('true'), await setTimeout(200), readdirSync('/dev/fd').length)
+  const before = await count()
+  const results = await Promise.all(Array.from({ length: 50 }, (_, index) => box.run(['echo', `${index}`], { input: 'x'.repeat(1e6) })))
+  results.forEach((result, index) => assert.equal(result.stdout, `${index}\n`))
+  while ((await count()) > before);
+  await box.close()
 })
 
 test('200 sandboxes work at once', async () => {

@@ -1,5 +1,6 @@
 """Starting an ``srt`` process, and speaking the control protocol with it."""
 
+import array
 import contextlib
 import functools
 import json
@@ -60,29 +61,57 @@ def text(value: str | os.PathLike[str]) -> str | list[int]:
 
 
 class Link:
-    """One ``srt --linked`` and the connection to it."""
+    """A connection to an ``srt``, with the process if it was started for it."""
 
-    def __init__(self, arguments: Sequence[str], first: Message, **options: Any) -> None:
-        self.socket, theirs = socket.socketpair()
+    def __init__(self, connection: socket.socket, process: "subprocess.Popen[bytes] | None" = None) -> None:
+        self.socket, self.process = connection, process
         self._sending = threading.Lock()
         self._unread = b""
+        self.send({"type": "hello", "protocol": PROTOCOL, "release": RELEASE})
+
+    @classmethod
+    def start(cls, arguments: Sequence[str], first: Message, **options: Any) -> "Link":
+        """Starts an ``srt --linked``."""
+        ours, theirs = socket.socketpair()
         with theirs:
-            self.process: subprocess.Popen[bytes] = subprocess.Popen(
+            process = subprocess.Popen(
                 [program("srt"), "--linked", "--quiet", *arguments],
                 env={**os.environ, "SRT_LINK_FD": str(theirs.fileno())},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                bufsize=0,
                 **options,
             )
-        self.send({"type": "hello", "protocol": PROTOCOL, "release": RELEASE})
-        self.send(first)
+        link = cls(ours, process)
+        link.send(first)
+        return link
 
-    def send(self, message: Message) -> None:
+    @classmethod
+    def dial(cls, path: Path, first: Message, fds: Sequence[int]) -> "Link":
+        """Connects to a sandbox that runs."""
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            # A socket's address has room for about a hundred bytes.
+            folder = os.open(path.parent, os.O_RDONLY)
+            try:
+                connection.connect(f"/proc/self/fd/{folder}/{path.name}")
+            finally:
+                os.close(folder)
+        except (FileNotFoundError, ConnectionRefusedError):
+            connection.close()
+            raise SandboxError("the sandbox has ended") from None
+        link = cls(connection)
+        link.send(first, fds)
+        return link
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         """An ``srt`` that has gone is noticed by whoever reads from it."""
         line = json.dumps(message).encode() + b"\n"
+        flags = socket.MSG_NOSIGNAL if sys.platform == "linux" else 0
         with self._sending, contextlib.suppress(OSError):
-            self.socket.sendall(line, socket.MSG_NOSIGNAL if sys.platform == "linux" else 0)
+            if fds:
+                rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))
+                line = line[self.socket.sendmsg([line], [rights], flags) :]
+            self.socket.sendall(line, flags)
 
     def receive(self) -> list[Message] | None:
         """Waits for more, and gives the messages that are now whole. At the end it gives ``None``."""

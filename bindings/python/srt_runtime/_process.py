@@ -6,7 +6,7 @@ import os
 import selectors
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Literal
 
@@ -61,8 +61,11 @@ class Result:
 class Process:
     """A command that runs. Iterating gives its output as it comes, in pairs of a stream's name and bytes."""
 
-    def __init__(self, link: Link, max_output: int, ask: Callable[[Link, Message], None]) -> None:
+    def __init__(
+        self, link: Link, stdio: Sequence[IO[bytes]], max_output: int, ask: Callable[[Link, Message], None]
+    ) -> None:
         self._link, self._max_output, self._ask = link, max_output, ask
+        self._stdin, self._stdout, self._stderr = stdio
         self._changed = threading.Condition()
         self._kept: dict[Stream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
         self._unread: collections.deque[tuple[Stream, bytes]] = collections.deque()
@@ -75,8 +78,7 @@ class Process:
     @property
     def stdin(self) -> IO[bytes]:
         """The command's input. Close it to give the end of the file."""
-        assert self._link.process.stdin is not None
-        return self._link.process.stdin
+        return self._stdin
 
     def feed(self, data: bytes) -> None:
         """Writes ``data`` to the command's input, and closes that."""
@@ -88,7 +90,7 @@ class Process:
     def kill(self) -> None:
         """Ends the command and all that it has started."""
         self._link.send({"type": "signal", "signal": signal.SIGKILL, "tree": True})
-        if "--in" not in self._link.process.args:  # type: ignore[operator]
+        if self._link.process:
             self._link.send({"type": "close"})
 
     def wait(self, timeout: float | None = None) -> Result:
@@ -154,10 +156,9 @@ class Process:
 
     def _follow(self) -> None:
         link, process = self._link, self._link.process
-        assert process.stdout is not None and process.stderr is not None
-        with selectors.DefaultSelector() as selector, process.stdout, process.stderr:
-            selector.register(process.stdout, selectors.EVENT_READ, "stdout")
-            selector.register(process.stderr, selectors.EVENT_READ, "stderr")
+        with selectors.DefaultSelector() as selector, self._stdout, self._stderr:
+            selector.register(self._stdout, selectors.EVENT_READ, "stdout")
+            selector.register(self._stderr, selectors.EVENT_READ, "stderr")
             selector.register(link.socket, selectors.EVENT_READ)
             outcome: Result | SandboxError
             try:
@@ -178,13 +179,15 @@ class Process:
                 )
             except SandboxError as error:
                 outcome = error
-                process.kill()
+                if process:
+                    process.kill()
             with self._changed:
                 self._outcome = outcome
                 self._changed.notify_all()
             selector.unregister(link.socket)
             link.socket.close()
-            process.wait()
+            if process:
+                process.wait()
             # Such a process would die of a closed pipe.
             while selector.get_map():
                 for key, _ in selector.select():

@@ -1,6 +1,7 @@
 """The blocking interface."""
 
 import collections
+import contextlib
 import errno
 import json
 import os
@@ -12,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from ._link import Link, Message, SandboxError, error_of, program, text
 from ._process import Process, Result
@@ -50,6 +51,11 @@ class Undone:
 
     restored: list[str]
     left: dict[str, str]
+
+
+def _pipe() -> tuple[IO[bytes], IO[bytes]]:
+    reading, writing = os.pipe()
+    return open(reading, "rb", 0), open(writing, "wb", 0)
 
 
 class _Owner:
@@ -92,7 +98,8 @@ class _Owner:
 
     def close(self) -> None:
         self.link.send({"type": "close"})
-        self.link.process.wait()
+        if self.link.process:
+            self.link.process.wait()
 
 
 class _Asker:
@@ -145,11 +152,14 @@ class Sandbox:
         if not IS_LASTING:
             self.run(["true"])
             return
-        link = Link([], self._create, cwd=self.workspace, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        link = Link.start(
+            [], self._create, cwd=self.workspace, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+        )
         self._owner = _Owner(link, self._ask)
         self._ask.owner.set_result(self._owner)
         self._close = weakref.finalize(self, self._owner.close)
-        self.name = self._owner.started.result()["name"]
+        description = self._owner.started.result()
+        self.name, self._socket = description["name"], Path(description["socket"])
 
     def __enter__(self) -> "Sandbox":
         return self
@@ -178,21 +188,20 @@ class Sandbox:
             "environment": variables or None,
             "timeoutMs": None if timeout is None else max(1, round(timeout * 1000)),
         }
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        if self._owner:
-            if not self._close.alive:
-                raise SandboxError("the sandbox has ended")
-            spawn = {
-                "type": "spawn",
-                "command": [text(word) for word in words],
-                "directory": text(cwd),
-                **common,
-            }
-            link = Link(["--in", self.name, "--", "-"], spawn, **pipes)
-        else:
-            arguments = ["--workspace", str(self.workspace), "--", *map(os.fsdecode, words)]
-            link = Link(arguments, {**self._create, **common}, cwd=self.workspace / cwd, **pipes)
-        return Process(link, self.max_output if max_output is None else max_output, self._ask)
+        if self._owner and not self._close.alive:
+            raise SandboxError("the sandbox has ended")
+        with contextlib.ExitStack() as stack:
+            (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = _pipe(), _pipe(), _pipe()
+            theirs = [stack.enter_context(end).fileno() for end in (stdin, stdout, stderr)]
+            if self._owner:
+                spawn = {"type": "spawn", "command": [text(word) for word in words], "directory": text(cwd)}
+                link = Link.dial(self._socket, {**spawn, **common}, theirs)
+            else:
+                arguments = ["--workspace", str(self.workspace), "--", *map(os.fsdecode, words)]
+                pipes = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
+                link = Link.start(arguments, {**self._create, **common}, cwd=self.workspace / cwd, **pipes)
+        most = self.max_output if max_output is None else max_output
+        return Process(link, [to_stdin, from_stdout, from_stderr], most, self._ask)
 
     def run(
         self,

@@ -32,8 +32,10 @@ pub enum Request {
     Hello(Hello),
     Create(Create),
     Describe,
-    /// It carries the command's three standard descriptors.
+    /// It carries the command's three standard descriptors, or names lent ones.
     Spawn(Spawn),
+    /// Gives this connection up, to become a standard descriptor of a command.
+    Lend,
     /// For the connection's command, or with `tree` for all that it has started.
     Signal {
         signal: i32,
@@ -78,6 +80,9 @@ pub enum Response {
     /// It carries the master of the command's terminal, if there is one.
     Started {
         command: u32,
+    },
+    Lent {
+        id: u64,
     },
     Stopped,
     Exited(Exit),
@@ -180,6 +185,8 @@ pub struct Spawn {
     /// Without it the command gets the one that the sandbox was created with.
     pub environment: Option<Vec<(Text, Text)>>,
     pub timeout_ms: Option<u64>,
+    /// The standard descriptors, from a client that cannot pass any.
+    pub lent: Option<[u64; 3]>,
 }
 
 /// How a command ended.
@@ -198,6 +205,8 @@ pub struct Exit {
 pub struct Description {
     /// It has none if it could not make a socket.
     pub name: Option<String>,
+    /// The path of that socket.
+    pub socket: Option<String>,
     pub workspace: String,
     /// The one that it ends with.
     pub command: Option<String>,

@@ -221,6 +221,10 @@ impl Registry {
 }
 
 impl Claim {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn folder(&self) -> Option<&Path> {
         self.path.parent()
     }

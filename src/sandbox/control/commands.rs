@@ -11,7 +11,7 @@ use srt_protocol::control::{Connection, Exit, Request, Response, Spawn};
 use srt_protocol::events::{AuditRecord, Operation};
 use srt_protocol::relay::MAX_COMMAND;
 
-use super::Session;
+use super::{Session, lock};
 
 /// The status of a command whose client has gone.
 const KILLED: u8 = 128 + 9;
@@ -53,7 +53,10 @@ impl Commands {
 
 impl Session {
     pub(super) fn run(&self, spawn: Spawn, client: &mut Connection) -> Result<Exit> {
-        let stdio = client.take_fds();
+        let passed = client.take_fds();
+        let stdio = spawn
+            .lent
+            .map_or(Ok(passed), |ids| lock(&self.lent).take(ids))?;
         let commands = self.backend()?.commands.as_ref().context(match self.description.is_container {
             true => "that is a container; use `srt-runtime exec`",
             false => "the sandbox takes no other command, since it was started without --name or --detach",

@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, bail};
 use config_translator::settings::Settings;
 use srt_protocol::control::{Connection, Description, ErrorKind, Hello, Request, Response};
 
-use super::Session;
+use super::{Session, lock};
 
 /// Exchanges greetings with a client.
 pub fn greet(connection: &mut Connection) -> Result<()> {
@@ -53,9 +53,10 @@ impl Session {
                     continue;
                 }
             };
+            let is_last = matches!(request, Request::Lend);
             let outcome = self.carry_out(request, &mut connection, &mut subscriptions);
             let response = outcome.unwrap_or_else(|error| Some(Response::failure(&error)));
-            if response.is_some_and(|response| connection.send(&response).is_err()) {
+            if response.is_some_and(|response| connection.send(&response).is_err()) || is_last {
                 break;
             }
         }
@@ -81,6 +82,10 @@ impl Session {
             Request::Spawn(spawn) => self
                 .run(spawn, connection)
                 .map(|exit| Some(Response::Exited(exit))),
+            Request::Lend => {
+                let id = lock(&self.lent).keep(connection)?;
+                Ok(Some(Response::Lent { id }))
+            }
             Request::Update { settings } => {
                 let fixed = self.update(Settings::parse(
                     settings.to_string().as_bytes(),

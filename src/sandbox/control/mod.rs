@@ -5,6 +5,7 @@ mod audience;
 mod commands;
 pub mod control_fd;
 mod conversation;
+mod lent;
 mod questions;
 mod reviews;
 mod rules;
@@ -40,6 +41,7 @@ pub struct Session {
     audience: Arc<Audience>,
     questions: Questions,
     reviews: Mutex<reviews::Reviews>,
+    lent: Mutex<lent::Lent>,
     /// What the owner is asked about where no rule decides.
     asks: Vec<Access>,
     backend: OnceLock<Backend>,
@@ -76,6 +78,7 @@ impl Session {
             audience: Arc::new(Audience::new(recorder)),
             questions: Questions::default(),
             reviews: Mutex::default(),
+            lent: Mutex::default(),
             asks,
             backend: OnceLock::new(),
             connections: AtomicUsize::new(0),

@@ -46,6 +46,7 @@ pub fn run(
         ),
         environment: Some(Text::pairs(std::env::vars_os())),
         timeout_ms: timeout.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
+        lent: None,
     };
     let mut summary = Summary::new(SUMMARY_LINES);
     let signals = Signals::hold()?;

@@ -201,12 +201,13 @@ impl RunOptions {
     }
 
     pub fn session(&self, claim: Option<&Claim>) -> Arc<Session> {
-        let text = |path: &PathBuf| path.to_string_lossy().into_owned();
+        let text = |path: &Path| path.to_string_lossy().into_owned();
         let description = Description {
             name: claim.map(|claim| claim.name.clone()),
+            socket: claim.map(|claim| text(claim.path())),
             workspace: text(&self.workspace),
             command: self.line.clone(),
-            settings_file: self.settings_file.as_ref().map(text),
+            settings_file: self.settings_file.as_deref().map(text),
             ..Description::default()
         };
         let session = Session::new(

@@ -147,6 +147,7 @@ impl<'a> Sidecar<'a> {
         let claim = Registry::new(container.folder.root()).claim(&container.control_name())?;
         let description = Description {
             name: Some(claim.name.clone()),
+            socket: Some(claim.path().to_string_lossy().into_owned()),
             command: Some(plan.command.clone()),
             is_container: true,
             ..Description::default()
