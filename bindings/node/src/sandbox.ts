@@ -6,7 +6,7 @@ import { closeSync, openSync } from 'node:fs'
 import { type Socket, connect } from 'node:net'
 import { homedir } from 'node:os'
 import { dirname, resolve } from 'node:path'
-import { type Duplex, PassThrough, type Readable, type Writable } from 'node:stream'
+import { PassThrough, type Readable, type Writable } from 'node:stream'
 import { Link, type Message, SandboxError, type Violation, errorOf, lend, program } from './link.js'
 
 const MAX_VIOLATIONS = 1000
@@ -126,6 +126,9 @@ export class Sandbox implements AsyncDisposable {
   readonly #ask: SandboxOptions['ask']
   readonly #waiting: ((outcome: Message | SandboxError) => void)[] = []
   #owner?: [ChildProcess, Link]
+  /** Commands start side by side, one in each lane. */
+  readonly #lanes = Array.from({ length: 32 }, () => Promise.resolve())
+  #started = 0
   #socket = ''
   #hasEnded = false
 
@@ -183,26 +186,26 @@ export class Sandbox implements AsyncDisposable {
     const violations: Violation[] = []
     let settle: (outcome: Exit | SandboxError) => void
     const outcome = new Promise<Exit | SandboxError>(resolve => (settle = resolve))
+    const send = (message: object) => void started.then(([link]) => link.send(message)).catch(() => {})
     const hear = (message: Message) => {
       if (message.type === 'exited') settle({ exitCode: message.status, timedOut: message.timedOut, run: message.run, violations })
       if (message.type === 'error') settle(errorOf(message))
-      if (message.type === 'question') void this.#answer(message).then(reply => link.send(reply))
+      if (message.type === 'question') void this.#answer(message).then(send)
       if (message.type === 'event' && !message.event.allowed && violations.length < MAX_VIOLATIONS) violations.push(message.event)
     }
     const variables = env && Object.entries({ ...process.env, ...env }).filter(([, value]) => value !== undefined)
     const common = { timeoutMs: timeoutMs ? Math.ceil(timeoutMs) : undefined, environment: variables?.map(pair => pair.map(String)) }
-    const [link, started] = IS_LASTING ? this.#startInside(words, cwd, common, hear) : this.#startApart(words, cwd, common, hear)
+    const started = IS_LASTING ? this.#startInside(words, cwd, common, hear) : this.#startApart(words, cwd, common, hear)
     const [stdin, stdout, stderr] = [new PassThrough(), new PassThrough(), new PassThrough()]
-    const join = ([input, output, errors]: Stdio) => {
+    const join = ([link, [input, output, errors]]: [Link, Stdio]) => {
+      void link.ended.then(cause => settle(cause))
       stdin.pipe(input.on('error', () => stdin.unpipe().resume()))
       until(outcome, output, stdout)
       until(outcome, errors, stderr)
-      void outcome.then(() => (input.destroy(), stdin.unpipe().resume()))
+      void outcome.then(() => (link.socket.destroy(), input.destroy(), stdin.unpipe().resume()))
     }
     started.then(join, (cause: SandboxError) => (settle(cause), stdout.end(), stderr.end(), stdin.resume()))
-    void link.ended.then(cause => settle(cause))
-    void outcome.then(() => link.socket.destroy())
-    const kill = () => void started.then(() => link.send(IS_LASTING ? { type: 'signal', signal: 9, tree: true } : { type: 'close' })).catch(() => {})
+    const kill = () => send(IS_LASTING ? { type: 'signal', signal: 9, tree: true } : { type: 'close' })
     signal?.addEventListener('abort', kill)
     const exit = outcome.then(exit => {
       signal?.removeEventListener('abort', kill)
@@ -214,21 +217,30 @@ export class Sandbox implements AsyncDisposable {
     return { stdin, stdout, stderr, exit, kill }
   }
 
-  #startInside(command: readonly string[], directory: string, common: object, hear: (message: Message) => void): [Link, Promise<Stdio>] {
-    const link = new Link(connect(this.#socket), hear).greet()
+  async #startInside(command: readonly string[], directory: string, common: object, hear: (message: Message) => void): Promise<[Link, Stdio]> {
+    // A start takes four connections, and the sandbox bounds those.
+    const lane = this.#started++ % this.#lanes.length
+    const before = this.#lanes[lane]
+    let leave = () => {}
+    this.#lanes[lane] = new Promise(resolve => (leave = resolve))
+    await before
+    if (this.#hasEnded) throw (leave(), new SandboxError('the sandbox has ended'))
     const streams = [lend(this.#socket), lend(this.#socket), lend(this.#socket)]
-    const started = Promise.all(streams.map(([, id]) => id)).then(lent => {
-      link.send({ type: 'spawn', command, directory, lent, ...common })
-      return streams.map(([socket]): Duplex => socket) as [Duplex, Duplex, Duplex]
-    })
-    started.catch(() => streams.forEach(([socket]) => socket.destroy()))
-    return [link, started]
+    let hasStarted = false
+    const link = new Link(connect(this.#socket), message => {
+      if (message.type === 'started') hasStarted = (leave(), true)
+      hear(message)
+    }).greet()
+    void link.ended.then(() => (leave(), hasStarted || streams.forEach(([socket]) => socket.destroy())))
+    const lent = await Promise.all(streams.map(([, id]) => id)).catch(error => (link.socket.destroy(), Promise.reject(error)))
+    link.send({ type: 'spawn', command, directory, lent, ...common })
+    return [link, [streams[0][0], streams[1][0], streams[2][0]]]
   }
 
-  #startApart(command: readonly string[], directory: string, common: object, hear: (message: Message) => void): [Link, Promise<Stdio>] {
+  async #startApart(command: readonly string[], directory: string, common: object, hear: (message: Message) => void): Promise<[Link, Stdio]> {
     const [child, link] = start(['--workspace', this.workspace, '--', ...command], resolve(this.workspace, directory), 'pipe', hear)
     link.send({ ...this.#create, ...common })
-    return [link, Promise.resolve([child.stdin!, child.stdout!, child.stderr!])]
+    return [link, [child.stdin!, child.stdout!, child.stderr!]]
   }
 
   /** Runs a command to its end. */

@@ -41,10 +41,16 @@ let schema: Schema | undefined
 /** The npm package passes over keys that it does not know, and programs keep their own among them. */
 function known(section: object, { properties }: Schema): Record<string, unknown> {
   const isKnown = ([key, value]: [string, unknown]) => {
-    if (!(key in properties) && value !== undefined && key !== 'enabled') warn(`${key} is not a setting of the sandbox, and does nothing`)
-    return key in properties && key !== 'enabled'
+    if (!(key in properties) && value !== undefined) warn(`${key} is not a setting of the sandbox, and does nothing`)
+    return key in properties
   }
   return Object.fromEntries(Object.entries(section).filter(isKnown))
+}
+
+/** For the npm package a `network` without `allowedDomains` is open. Any key that may be meant to narrow it keeps it shut. */
+function isOpen(network: object): boolean {
+  const neutral = ['deniedDomains', 'allowLocalBinding', 'allowUnixSockets', 'allowAllUnixSockets', 'allowMachLookup']
+  return Object.entries(network).every(([key, value]) => value === undefined || neutral.includes(key))
 }
 
 /** A key without a value must not take the place of a rule. */
@@ -98,14 +104,14 @@ export class Session {
     const { ruleCallbacks, filterRequest, ...network } = { ...config.network, ...defined(custom?.network) }
     const filesystem = { ...config.filesystem, ...defined(custom?.filesystem) }
     void ruleCallbacks
-    // For the npm package a `network` without this list is open.
-    const allowed = network.allowedDomains ?? (config.network ? ['*', 'localhost'] : [])
+    const allowed = network.allowedDomains ?? (config.network && isOpen(network) ? ['*', 'localhost'] : [])
     network.allowedDomains = [...allowed, ...(this.lists.get(commandId ?? '') ?? [])]
     // Another command must not change this one's settings, nor read a password in them.
     const closed = network.parentProxy ? 'denyRead' : 'denyWrite'
     filesystem[closed] = [...(filesystem[closed] ?? []), { path: this.#folder, literal: true }]
     return {
-      ...known({ ...config, ...defined(custom) }, schema),
+      // Dependants keep their own switch under this name.
+      ...known({ ...config, ...defined(custom), enabled: undefined }, schema),
       network: { ...known(network, schema.properties.network), filterRequest: Boolean(filterRequest) },
       filesystem: known(filesystem, schema.properties.filesystem),
     }

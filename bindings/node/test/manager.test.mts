@@ -106,9 +106,10 @@ test('killing the shell of a wrapped line ends the command', { timeout: 60_000 }
 })
 
 test('a network without allowedDomains is open, as in the npm package', async () => {
-  for (const [allowedDomains, status] of [[undefined, / 200$/], [[], / 403$/]] as const) {
-    await SandboxManager.initialize(config({ allowedDomains }))
-    assert.match(await run(curl()), status)
+  const shut = [{ allowedDomains: [] }, { allowedDomains: null }, { allowed_domains: ['a.test'] }, { allowedDomain: [] }, { enabled: false, allowedDomains: [host] }]
+  for (const network of [{}, ...shut]) {
+    await SandboxManager.initialize(config({ allowedDomains: undefined, ...network }))
+    assert.match(await run(curl()), Object.keys(network).length ? / 403$/ : / 200$/, JSON.stringify(network))
     await SandboxManager.reset()
   }
 })

@@ -55,8 +55,9 @@ test('commands leave no descriptor open, whether or not they read their input', 
   const box = await Sandbox.create()
   const count = async () => (await box.run('true'), await setTimeout(200), readdirSync('/dev/fd').length)
   const before = await count()
-  const results = await Promise.all(Array.from({ length: 50 }, (_, index) => box.run(['echo', `${index}`], { input: 'x'.repeat(1e6) })))
+  const results = await Promise.all(Array.from({ length: 400 }, (_, index) => box.run(['echo', `${index}`], { input: 'x'.repeat(3e5) })))
   results.forEach((result, index) => assert.equal(result.stdout, `${index}\n`))
+  await assert.rejects(box.run('true', { timeoutMs: -1 }), SandboxError)
   while ((await count()) > before);
   await box.close()
 })

@@ -68,6 +68,10 @@ class _Owner:
         self._lock = threading.Lock()
         threading.Thread(target=self._follow, args=[ask], name="srt-sandbox", daemon=True).start()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._waiting is None
+
     def request(self, message: Message) -> Future[Message]:
         outcome: Future[Message] = Future()
         with self._lock:
@@ -188,7 +192,7 @@ class Sandbox:
             "environment": variables or None,
             "timeoutMs": None if timeout is None else max(1, round(timeout * 1000)),
         }
-        if self._owner and not self._close.alive:
+        if self._owner and (self._owner.has_ended or not self._close.alive):
             raise SandboxError("the sandbox has ended")
         with contextlib.ExitStack() as stack:
             (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = _pipe(), _pipe(), _pipe()

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use srt_protocol::control::Connection;
 
 /// Past so many that no command has taken, the oldest is closed.
@@ -22,6 +23,7 @@ impl Lent {
         let socket = UnixStream::from(connection.as_fd().try_clone_to_owned()?);
         // A command waits for a slow reader, as it would on a pipe.
         socket.set_write_timeout(None)?;
+        self.sockets.retain(|_, socket| !is_hung_up(socket));
         if self.sockets.len() == MAX_LENT {
             self.sockets.pop_first();
         }
@@ -37,4 +39,10 @@ impl Lent {
         };
         ids.map(take).into_iter().collect()
     }
+}
+
+/// Its client has gone, and will name it in no spawn.
+fn is_hung_up(socket: &OwnedFd) -> bool {
+    let mut polled = [PollFd::new(socket, PollFlags::empty())];
+    poll(&mut polled, Some(&Timespec::default())).is_ok_and(|count| count > 0)
 }

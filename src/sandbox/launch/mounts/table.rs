@@ -67,8 +67,8 @@ impl Table {
             }
             Step::Temporary(flags, parameters) => self.attach_temporary(flags, &parameters, at),
             Step::Mask => match extras.shown.iter().position(|file| file.path == at) {
-                Some(index) => self.show(index, at, &extras.shown[index].content),
-                None => self.hide(at, extras),
+                Some(index) if at.is_file() => self.show(index, at, &extras.shown[index].content),
+                _ => self.hide(at, extras),
             },
             Step::Filesystem {
                 kind: "tmpfs",
