@@ -172,7 +172,8 @@ impl Table {
 
     /// The mask suits what is there now, which the host may have changed since the plan.
     fn hide(&self, at: &Path, extras: &Extras<'_>) -> Result<()> {
-        cover(at, |target| match is_folder(target)? {
+        // A dead mount does not say what it is.
+        cover(at, |target| match is_folder(target).unwrap_or(true) {
             true => Ok(folder_mask(extras.seals.then(seal).transpose()?.as_ref())?),
             false => self.file_mask(at, extras),
         })
