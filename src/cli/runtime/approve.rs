@@ -61,7 +61,7 @@ impl Approve {
             while let Ok(Some(response)) = client.connection.receive() {
                 let _ = inputs.send(Input::Sandbox(response));
             }
-            inputs.send(Input::Ended)
+            let _ = inputs.send(Input::Ended);
         });
         let mut reader = Some(move || {
             let mut stdin = std::io::stdin().lock();
@@ -76,7 +76,7 @@ impl Approve {
                         .to_owned(),
                 ));
             }
-            lines.send(Input::Closed)
+            let _ = lines.send(Input::Closed);
         });
         if !self.json {
             eprintln!(
