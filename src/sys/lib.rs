@@ -29,7 +29,6 @@ pub mod mark;
 pub mod mount;
 #[cfg(target_os = "linux")]
 pub mod net;
-#[cfg(target_os = "linux")]
 pub mod poll;
 #[cfg(target_os = "linux")]
 pub mod process;

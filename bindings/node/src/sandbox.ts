@@ -10,6 +10,8 @@ import { PassThrough, type Readable, type Writable } from 'node:stream'
 import { Link, type Message, SandboxError, type Violation, errorOf, lend, program } from './link.js'
 
 const MAX_VIOLATIONS = 1000
+/** A command takes four connections while it starts, and the sandbox bounds those. */
+const MAX_STARTING = 32
 // Seatbelt confines one command and its children, so on macOS each has a sandbox of its own.
 const IS_LASTING = process.platform === 'linux'
 
@@ -126,9 +128,8 @@ export class Sandbox implements AsyncDisposable {
   readonly #ask: SandboxOptions['ask']
   readonly #waiting: ((outcome: Message | SandboxError) => void)[] = []
   #owner?: [ChildProcess, Link]
-  /** Commands start side by side, one in each lane. */
-  readonly #lanes = Array.from({ length: 32 }, () => Promise.resolve())
-  #started = 0
+  /** Each settles when one of the latest commands has started. */
+  readonly #turns = Array.from({ length: MAX_STARTING }, () => Promise.resolve())
   #socket = ''
   #hasEnded = false
 
@@ -202,9 +203,18 @@ export class Sandbox implements AsyncDisposable {
       stdin.pipe(input.on('error', () => stdin.unpipe().resume()))
       until(outcome, output, stdout)
       until(outcome, errors, stderr)
-      void outcome.then(() => (link.socket.destroy(), input.destroy(), stdin.unpipe().resume()))
+      void outcome.then(() => {
+        link.socket.destroy()
+        input.destroy()
+        stdin.unpipe().resume()
+      })
     }
-    started.then(join, (cause: SandboxError) => (settle(cause), stdout.end(), stderr.end(), stdin.resume()))
+    started.then(join, (cause: SandboxError) => {
+      settle(cause)
+      stdout.end()
+      stderr.end()
+      stdin.resume()
+    })
     const kill = () => send(IS_LASTING ? { type: 'signal', signal: 9, tree: true } : { type: 'close' })
     signal?.addEventListener('abort', kill)
     const exit = outcome.then(exit => {
@@ -218,23 +228,40 @@ export class Sandbox implements AsyncDisposable {
   }
 
   async #startInside(command: readonly string[], directory: string, common: object, hear: (message: Message) => void): Promise<[Link, Stdio]> {
-    // A start takes four connections, and the sandbox bounds those.
-    const lane = this.#started++ % this.#lanes.length
-    const before = this.#lanes[lane]
-    let leave = () => {}
-    this.#lanes[lane] = new Promise(resolve => (leave = resolve))
-    await before
-    if (this.#hasEnded) throw (leave(), new SandboxError('the sandbox has ended'))
-    const streams = [lend(this.#socket), lend(this.#socket), lend(this.#socket)]
+    const endTurn = await this.#takeTurn()
+    if (this.#hasEnded) {
+      endTurn()
+      throw new SandboxError('the sandbox has ended')
+    }
+    const [[stdin, stdinId], [stdout, stdoutId], [stderr, stderrId]] = [lend(this.#socket), lend(this.#socket), lend(this.#socket)]
     let hasStarted = false
     const link = new Link(connect(this.#socket), message => {
-      if (message.type === 'started') hasStarted = (leave(), true)
+      if (message.type === 'started') {
+        hasStarted = true
+        endTurn()
+      }
       hear(message)
     }).greet()
-    void link.ended.then(() => (leave(), hasStarted || streams.forEach(([socket]) => socket.destroy())))
-    const lent = await Promise.all(streams.map(([, id]) => id)).catch(error => (link.socket.destroy(), Promise.reject(error)))
-    link.send({ type: 'spawn', command, directory, lent, ...common })
-    return [link, [streams[0][0], streams[1][0], streams[2][0]]]
+    void link.ended.then(() => {
+      endTurn()
+      if (!hasStarted) [stdin, stdout, stderr].forEach(socket => socket.destroy())
+    })
+    try {
+      link.send({ type: 'spawn', command, directory, lent: await Promise.all([stdinId, stdoutId, stderrId]), ...common })
+    } catch (error) {
+      link.socket.destroy()
+      throw error
+    }
+    return [link, [stdin, stdout, stderr]]
+  }
+
+  /** Waits until fewer than `MAX_STARTING` commands are starting. Gives the function that lets another in. */
+  async #takeTurn(): Promise<() => void> {
+    const oldest = this.#turns.shift()
+    let end = () => {}
+    this.#turns.push(new Promise(resolve => (end = resolve)))
+    await oldest
+    return end
   }
 
   async #startApart(command: readonly string[], directory: string, common: object, hear: (message: Message) => void): Promise<[Link, Stdio]> {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use srt_protocol::control::Connection;
 
 /// Past so many that no command has taken, the oldest is closed.
@@ -23,13 +24,23 @@ impl Lent {
         let socket = UnixStream::from(connection.as_fd().try_clone_to_owned()?);
         // A command waits for a slow reader, as it would on a pipe.
         socket.set_write_timeout(None)?;
-        self.sockets.retain(|_, socket| !is_hung_up(socket));
+        self.drop_abandoned()?;
         if self.sockets.len() == MAX_LENT {
             self.sockets.pop_first();
         }
         self.count += 1;
         self.sockets.insert(self.count, socket.into());
         Ok(self.count)
+    }
+
+    /// A client that has hung up will name its connections in no spawn.
+    fn drop_abandoned(&mut self) -> Result<()> {
+        let sockets = self.sockets.values().map(AsFd::as_fd);
+        let mut events = srt_sys::poll::wait(sockets, Some(Instant::now()))?.into_iter();
+        let is_gone = |events: PollFlags| events.intersects(PollFlags::HUP | PollFlags::ERR);
+        self.sockets
+            .retain(|_, _| !events.next().is_some_and(is_gone));
+        Ok(())
     }
 
     pub fn take(&mut self, ids: [u64; 3]) -> Result<Vec<OwnedFd>> {
@@ -39,10 +50,4 @@ impl Lent {
         };
         ids.map(take).into_iter().collect()
     }
-}
-
-/// Its client has gone, and will name it in no spawn.
-fn is_hung_up(socket: &OwnedFd) -> bool {
-    let mut polled = [PollFd::new(socket, PollFlags::empty())];
-    poll(&mut polled, Some(&Timespec::default())).is_ok_and(|count| count > 0)
 }

@@ -60,6 +60,7 @@ impl Job {
             context.private.push(scratch.temp());
         }
         caches::suit(level, &mut settings, &mut context)?;
+        let has_private_tmp = level == Level::Full;
         let mut plan = Plan::new(Site {
             layers: std::slice::from_ref(&settings),
             context,
@@ -79,7 +80,7 @@ impl Job {
             reader: FileReader::Own,
             has_mounts: level.has_namespaces(),
             has_dns: level == Level::Full,
-            has_private_tmp: level == Level::Full,
+            has_private_tmp,
             roots: &credentials::host_roots,
         })?;
         let is_guarded = level != Level::Unguarded;
@@ -96,7 +97,7 @@ impl Job {
         let (policy, files) = (&plan.policy, &plan.policy.files);
         let cwd = std::env::current_dir().context("cannot find the working directory")?;
         let planner = Planner::new(files, &cwd, plan.context.home.as_deref(), is_guarded)
-            .with_private_tmp(level == Level::Full);
+            .with_private_tmp(has_private_tmp);
         let mount_plan = match level.has_namespaces() {
             true => planner.plan(files, &mounts::is_read_only),
             false => planner.stored(files),

@@ -131,11 +131,12 @@ impl Follower {
         let change = files
             .change(change, ceiling)
             .map_err(|refusal| anyhow::anyhow!(refusal))?;
-        let top = mount_point(&files, &change.path, change.writes && change.allows);
+        let covers_tmp = change.writes
+            && change.allows
+            && mount_point(&files, &change.path, true)
+                .is_some_and(|top| top == Path::new(TMP) && self.mirrored.contains(&top));
         anyhow::ensure!(
-            !(change.writes
-                && change.allows
-                && top.is_some_and(|top| top == Path::new(TMP) && self.mirrored.contains(&top))),
+            !covers_tmp,
             "this sandbox has a /tmp of its own; make a folder in the host's and grant that, or put the path into the settings and restart"
         );
         self.files = files;
