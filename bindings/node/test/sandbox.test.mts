@@ -36,6 +36,8 @@ test('grants, questions and undo', async () => {
   const { run } = await box.run('echo new > notes')
   assert.match(await box.diff({ run }), /\+new\n$/)
   await box.run('touch later')
+  assert.deepEqual((await box.undo()).restored, ['later'])
+  await box.run('touch later')
   assert.deepEqual([(await box.undo(run)).restored, existsSync('later')], [['notes'], true])
   await box.close()
   await assert.rejects(box.run('true'), /has ended/)

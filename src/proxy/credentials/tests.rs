@@ -119,6 +119,23 @@ fn decode_also_masks_a_match_of_extract_that_is_no_token() {
 }
 
 #[test]
+fn only_javas_presets_name_the_temporary_folder_to_it() {
+    let options = |preset: &str| {
+        let layers = json!([{"presets": [preset]}]);
+        let mut prepared = try_prepare(layers.clone(), REAL, true).unwrap();
+        prepared.append(java::OPTIONS, "-Xss1m");
+        let layers: Vec<Settings> = serde_json::from_value(layers).unwrap();
+        prepared.lead_java_to(Path::new("/own"), &layers);
+        variable(&prepared, java::OPTIONS).unwrap()
+    };
+    assert_eq!(
+        options("maven"),
+        "-Xss1m -Djava.io.tmpdir=/own -XX:-UsePerfData"
+    );
+    assert_eq!(options("npm"), "-Xss1m");
+}
+
+#[test]
 fn an_extract_that_matches_nothing_warns_withholds_or_refuses() {
     let with = |choice: &str| {
         let entry = json!({"name": "TOKEN", "mode": "mask", "extract": "x=(.)",
