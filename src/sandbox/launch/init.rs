@@ -3,8 +3,10 @@
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
+use rustix::event::PollFlags;
 use rustix::process::{
     DumpableBehavior, Gid, Uid, getpid, set_child_subreaper, set_dumpable_behavior,
     set_parent_process_death_signal,
@@ -53,9 +55,11 @@ pub fn main(
     } else {
         descendants::end_all()
     }
-    let finished = recording.map_or(Ok(()), |recording| {
-        recording.finish(*ended.as_ref().unwrap_or(&status::FAILURE))
-    });
+    // A killed sidecar's descriptors close before its death kills us. Either way the run has no status.
+    let finished = match (recording, &ended) {
+        (Some(recording), Ok(status)) if !has_hung_up(&sidecar) => recording.finish(*status),
+        _ => Ok(()),
+    };
     if let Err(error) = finished {
         let _ = sidecar.send(
             &ToSidecar::Warning(format!(
@@ -206,6 +210,11 @@ fn start_recording(
         sidecar.send(&ToSidecar::Recorded(run), &[])?;
     }
     Ok(Some(recording))
+}
+
+fn has_hung_up(sidecar: &Channel) -> bool {
+    srt_sys::poll::wait([sidecar.as_fd()], Some(Instant::now()))
+        .is_ok_and(|events| events[0].contains(PollFlags::HUP))
 }
 
 fn expect(sidecar: &Channel) -> Result<()> {
