@@ -27,7 +27,7 @@ use anyhow::{Context, Result, ensure};
 use config_translator::policy::files::PathChange;
 use domain::Domain;
 pub use domain::{Setup, Watch};
-pub use files::Recording;
+pub use files::{Recording, held};
 pub use filter::{Calls, filter};
 pub use identity::GUARDS_OWN;
 use identity::Identities;
@@ -127,10 +127,18 @@ impl Guard {
 
     /// Applies a grant or a revocation. The first `ceiling` layers are not widened.
     pub fn change(&mut self, change: &PathChange, ceiling: usize) -> Result<PathChange> {
-        self.state
+        let change = self
+            .state
             .nest
             .change(change, ceiling)
-            .map_err(anyhow::Error::msg)
+            .map_err(anyhow::Error::msg)?;
+        self.state
+            .files
+            .keeper
+            .iter_mut()
+            .for_each(held::Keeper::show);
+        self.state.files.take_root();
+        Ok(change)
     }
 
     /// Serves until one of `wake` is readable or closed. It fails if the proxy is gone.
@@ -146,6 +154,7 @@ impl Guard {
                 .copied()
                 .chain(listeners)
                 .chain(channels)
+                .chain(self.state.files.keeper.iter().map(AsFd::as_fd))
                 .chain(closings);
             let mut polled: Vec<_> = all
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
@@ -161,6 +170,20 @@ impl Guard {
             let (woken, rest) = ready.split_at(wake.len());
             let (notified, addressed) = rest.split_at(self.listeners.len());
 
+            let has_keeper = usize::from(self.state.files.keeper.is_some());
+            let (addressed, rest) = addressed.split_at(domains.len());
+            let (nudged, closed) = rest.split_at(has_keeper);
+
+            if let Some(keeper) = self
+                .state
+                .files
+                .keeper
+                .as_mut()
+                .filter(|_| !nudged[0].is_empty())
+            {
+                keeper.hear()?;
+                self.state.files.take_root();
+            }
             for (index, events) in notified.iter().enumerate().rev() {
                 if events.contains(PollFlags::IN) {
                     self.take_call(&Rc::clone(&self.listeners[index]));
@@ -181,10 +204,7 @@ impl Guard {
                 self.take_message(domain)?;
             }
             if let Some(recording) = &mut self.state.recording {
-                if addressed
-                    .get(domains.len())
-                    .is_some_and(|events| !events.is_empty())
-                {
+                if closed.first().is_some_and(|events| !events.is_empty()) {
                     self.state.identities.restore();
                     recording.take_closings(&[]);
                 }

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::rc::Rc;
 
-use config_translator::policy::Verdict;
+use config_translator::policy::{Rule, Verdict};
 use rustix::fs::fstat;
 use rustix::io::{Errno, Result};
 use srt_protocol::events::{AuditRecord, Operation};
@@ -59,6 +59,12 @@ pub struct Request<'a> {
     pub given: u32,
     /// Set by a refusal that is the owner's to overturn.
     pub question: Cell<Option<Question>>,
+    /// A refusal that a private copy may yet get round.
+    pub unreported: Cell<Option<(PathBuf, Rule)>>,
+    /// That is being tried.
+    pub is_holding: bool,
+    /// The path that was last judged lies at or in a protected name below the top.
+    pub is_in_protected_name: bool,
 }
 
 /// What the owner has said of one call.
@@ -100,11 +106,16 @@ impl Request<'_> {
             approved: word.approved,
             may_ask: has_room && !word.is_refused,
             question: Cell::new(None),
+            unreported: Cell::new(None),
+            is_holding: false,
+            is_in_protected_name: false,
             touched: Vec::new(),
             has_written: false,
             given: 0,
         };
-        let mut reply = request.perform(call);
+        let mut reply = request
+            .perform(call)
+            .or_else(|errno| request.perform_held(call, errno));
         request.note_results(&reply);
         if let Some(question) = request.question.take().filter(|_| reply.is_err()) {
             let approved = std::mem::take(&mut request.approved);

@@ -2,6 +2,8 @@
 
 mod caches;
 #[cfg(target_os = "linux")]
+pub mod held;
+#[cfg(target_os = "linux")]
 pub mod history;
 pub mod programs;
 pub mod sources;

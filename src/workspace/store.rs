@@ -63,6 +63,16 @@ pub(crate) fn store_near(workspace: &Path) -> Option<PathBuf> {
     near.or(stores.first()).cloned()
 }
 
+/// Where the things of one `kind` may be kept for `workspace`, the best place first.
+#[cfg(target_os = "linux")]
+pub(crate) fn places(kind: &str, workspace: &Path) -> impl Iterator<Item = PathBuf> {
+    let (name, stores) = (
+        name(workspace),
+        store_near(workspace).into_iter().chain(stores()),
+    );
+    stores.map(move |store| store.join(kind).join(&name))
+}
+
 pub(crate) fn stores() -> Vec<PathBuf> {
     let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let usual = std::env::home_dir().map(|home| home.join(".cache"));

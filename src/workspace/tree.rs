@@ -58,12 +58,16 @@ pub fn size(path: &Path) -> u64 {
 
 /// Removes the folder at `path`, if there is one, whatever the modes and the depth inside.
 pub fn remove(path: &Path) -> io::Result<()> {
-    let top = match enter(CWD, path) {
+    remove_at(CWD, path)
+}
+
+pub(crate) fn remove_at(folder: impl AsFd, name: impl AsRef<OsStr>) -> io::Result<()> {
+    let top = match enter(&folder, &name) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         opened => opened?,
     };
     while empty(&top, &top, 0)? {}
-    std::fs::remove_dir(path)
+    Ok(unlinkat(folder, name.as_ref(), AtFlags::REMOVEDIR)?)
 }
 
 /// What lies too deep is moved to `top`. Says whether anything was.

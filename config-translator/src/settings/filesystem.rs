@@ -38,6 +38,9 @@ pub struct Filesystem {
     /// Paths at which each write waits for the owner's yes, inside a write root or outside.
     #[serde(skip_serializing_if = "is_default")]
     pub ask_write: Vec<PathEntry>,
+    /// Paths whose changes stay in a private copy until the user accepts them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hold: Vec<PathEntry>,
     /// Lets any key of a repository's config change, including those that run programs.
     #[serde(skip_serializing_if = "is_default")]
     pub allow_git_config: bool,

@@ -102,6 +102,7 @@ fn filesystem(files: &Filesystem) -> Checked {
         (&files.deny_write, "filesystem.denyWrite"),
         (&files.ask_read, "filesystem.askRead"),
         (&files.ask_write, "filesystem.askWrite"),
+        (&files.hold, "filesystem.hold"),
     ] {
         each(list, key, |entry| !entry.path.is_empty(), "is empty")?;
     }

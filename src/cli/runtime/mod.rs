@@ -6,6 +6,8 @@ mod cache;
 mod check;
 mod grants;
 #[cfg(target_os = "linux")]
+mod held;
+#[cfg(target_os = "linux")]
 mod history;
 mod init;
 mod learn;
@@ -83,6 +85,9 @@ enum Tool {
     /// Put back what a recorded run has changed; exit 1 if something is left alone
     #[cfg(target_os = "linux")]
     Undo(history::Undo),
+    /// List, show, accept or discard the changes to protected files that were kept from the host
+    #[cfg(target_os = "linux")]
+    Held(held::Held),
     /// List or clear the caches that presets keep for each project
     Cache(cache::Cache),
     /// Write an OCI bundle that runs a command on this host under the settings
@@ -128,6 +133,8 @@ impl Tool {
             Self::Diff(diff) => diff.run(),
             #[cfg(target_os = "linux")]
             Self::Undo(undo) => return undo.run(),
+            #[cfg(target_os = "linux")]
+            Self::Held(held) => held.run(),
             Self::Cache(cache) => cache.run(),
             Self::Bundle(bundle) => bundle.run(),
             Self::Seatbelt(source) => print_profile(&source),

@@ -84,6 +84,16 @@ impl Request<'_> {
         }) {
             self.keep(path, Keep::State)?;
         }
+        self.set_attribute(&object, attribute, name, &value)
+    }
+
+    pub(super) fn set_attribute(
+        &self,
+        object: &Object,
+        attribute: Attribute,
+        name: Vec<u8>,
+        value: &[u8],
+    ) -> Result<Reply> {
         let path = path_to(object.fd.as_fd());
         match attribute {
             Attribute::Mode(mode) => self
@@ -117,7 +127,7 @@ impl Request<'_> {
             }
             Attribute::SetExtended { flags, .. } => self
                 .confirm()
-                .and_then(|()| setxattr(path, name, &value, XattrFlags::from_bits_retain(flags))),
+                .and_then(|()| setxattr(path, name, value, XattrFlags::from_bits_retain(flags))),
             Attribute::RemoveExtended { .. } => {
                 self.confirm().and_then(|()| removexattr(path, name))
             }
@@ -126,7 +136,7 @@ impl Request<'_> {
     }
 
     /// The name and value of an extended attribute, as far as the call has them.
-    fn extended_arguments(&self, attribute: Attribute) -> Result<(Vec<u8>, Vec<u8>)> {
+    pub(super) fn extended_arguments(&self, attribute: Attribute) -> Result<(Vec<u8>, Vec<u8>)> {
         let read_name = |address| match self.caller.read_path(address) {
             Err(Errno::NAMETOOLONG) => Err(Errno::RANGE),
             read => read,
@@ -147,7 +157,7 @@ impl Request<'_> {
     }
 
     /// The file, and the flags that it was opened with if the call gave a descriptor.
-    fn subject(&mut self, subject: Subject) -> Result<(Object, Option<OFlags>)> {
+    pub(super) fn subject(&mut self, subject: Subject) -> Result<(Object, Option<OFlags>)> {
         match subject {
             Subject::Path(at, flags) => {
                 let flags = AtFlags::from_bits_retain(flags);

@@ -5,6 +5,7 @@ mod attributes;
 mod copy;
 mod entries;
 mod git;
+pub mod held;
 mod links;
 mod mediated;
 mod moves;
@@ -17,13 +18,13 @@ mod siblings;
 mod trees;
 mod watcher;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use config_translator::policy::files::{Change, UNLISTED, protected_name};
-use config_translator::policy::git::is_dot_git;
+use config_translator::policy::git::{Host, is_dot_git};
 use config_translator::policy::{Rule, Verdict};
 use git::Judged;
 pub use mediated::MEDIATED_FDS;
@@ -49,6 +50,8 @@ pub struct FileState {
     /// The protected files and git folders that the workload made, each with the newest domain of
     /// that moment. All others count as older than the sandbox, even if the host made them since.
     made: HashMap<FileId, u64>,
+    /// How many files and folders it has made at or in those names.
+    made_in_all: usize,
     mediated_writes: Vec<mediated::MediatedWrite>,
     watcher: RefCell<watcher::Watcher>,
     /// The root without the mounts that hide paths, and a path that leads to it.
@@ -56,6 +59,8 @@ pub struct FileState {
     links: links::Links,
     /// The device of the sandbox's own `/tmp`.
     scratch: Option<u64>,
+    /// Without one nothing is held.
+    pub keeper: Option<held::Keeper>,
 }
 
 impl FileState {
@@ -107,6 +112,10 @@ impl Request<'_> {
 
     /// Follows each act that gave `entry` a new bearer.
     pub(super) fn note_made(&mut self, entry: &Entry) {
+        if self.is_in_protected_name && self.state.files.made_in_all < MAX_MADE {
+            self.state.files.made_in_all += 1;
+            self.keep_as_made(entry);
+        }
         if protected_name(&entry.path).is_some() || is_dot_git(&entry.path) {
             self.remember_made(entry.folder.as_fd(), entry.name.as_ref());
         }
@@ -131,7 +140,9 @@ impl Request<'_> {
         {
             return Errno::ACCESS;
         }
-        if self.put_to_owner(srt_protocol::control::Access::Write, path, &rule) {
+        if self.may_be_held(path, &rule)
+            || self.put_to_owner(srt_protocol::control::Access::Write, path, &rule)
+        {
             return errno;
         }
         // Every JVM tries this, whatever TMPDIR says, and does well without.
@@ -166,10 +177,39 @@ impl Request<'_> {
             && self.is_scratch(path)
     }
 
+    /// Removing is not planting: what an earlier run made below the top can be removed or carried off.
+    fn judge_by_name(&mut self, path: &Path, change: Change) -> Verdict {
+        let is_named = Cell::new(false);
+        let is_old = |bearer: &Path| {
+            is_named.set(true);
+            self.is_old(bearer)
+        };
+        let verdict = self.ask(|host, _| {
+            Host {
+                is_old: &is_old,
+                ..*host
+            }
+            .judge_by_name(path, change)
+        });
+        self.is_in_protected_name = is_named.get();
+        if verdict.allowed
+            || !is_named.get()
+            || !matches!(change, Change::Remove | Change::CarriedFrom(_))
+        {
+            return verdict;
+        }
+        Some(self.domain.policy.files.may_change(path, &|_| false))
+            .filter(|as_new| as_new.allowed && self.was_made_earlier(path))
+            .unwrap_or(verdict)
+    }
+
     fn permit(&mut self, path: &Path, change: Change) -> Result<Option<Judged>> {
         let domain = self.domain.clone();
         let files = &domain.policy.files;
-        let verdict = self.ask(|host, _| host.judge_by_name(path, change));
+        if !matches!(change, Change::CarriedFrom(_) | Change::CarriedTo(_)) {
+            self.divert(path)?;
+        }
+        let verdict = self.judge_by_name(path, change);
         if self.opens_as_scratch(path, &verdict) {
             return Ok(None);
         }

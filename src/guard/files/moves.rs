@@ -138,6 +138,13 @@ impl Request<'_> {
             }
             _ => {}
         }
+        if exchanges
+            && [&from, &to]
+                .iter()
+                .any(|entry| self.has_copies_beneath(&entry.path))
+        {
+            return Err(Errno::BUSY);
+        }
         let judged = self.permit_move(&from, &to, &moved)?;
         let back = replaced
             .filter(|_| exchanges)
@@ -187,6 +194,7 @@ impl Request<'_> {
             }
         }
         if exchanges || kind(&moved) == FileType::Directory {
+            self.move_copies(&from.path, &to.path);
             self.update_caches(|cache| {
                 cache.note_move(&from.path, &to.path);
                 if exchanges {
@@ -202,6 +210,7 @@ impl Request<'_> {
 
     fn permit_move(&mut self, from: &Entry, to: &Entry, moved: &Stat) -> Result<Option<Judged>> {
         self.permit_entry(from, Change::Leave)?;
+        self.permit_moving_copies(&from.path)?;
         self.permit_socket_move(moved, &from.path, &to.path)?;
         let judged = self.permit_entry(to, Change::Arrive(kind(moved)))?;
         if kind(moved) == FileType::Directory

@@ -21,6 +21,7 @@ impl Request<'_> {
             files: &domain.policy.files,
             is_old: &|path| self.is_older_than(domain, path),
             unmasked: self.state.files.unmasked.as_ref().map(|(_, path)| &**path),
+            is_held: &|path| self.is_held(path),
             watch: &|_, _, _| true,
         })
     }
@@ -85,6 +86,16 @@ impl Request<'_> {
 }
 
 impl crate::Guard {
+    /// Has changes held from now on.
+    pub fn hold_with(&mut self, keeper: super::held::Keeper) {
+        self.state.files.keeper = Some(keeper);
+        self.state.files.take_root();
+    }
+
+    pub fn take_keeper(&mut self) -> Option<super::held::Keeper> {
+        self.state.files.keeper.take()
+    }
+
     /// `root` is the root folder as it was before the sandbox's mounts. Through it the guard reads git's
     /// configuration where that is hidden, and writes what the owner opens later.
     pub fn reach_through(&mut self, root: std::os::fd::OwnedFd) {

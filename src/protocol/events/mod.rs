@@ -29,6 +29,8 @@ pub enum Operation {
     UnixConnect,
     /// Running a program.
     Exec,
+    /// Changing a protected file or folder in a private copy.
+    FileHeld,
     /// The owner widened the rules.
     Grant,
     /// The owner narrowed them.

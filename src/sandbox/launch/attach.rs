@@ -48,20 +48,33 @@ pub fn run(
         timeout_ms: timeout.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
         lent: None,
     };
-    let mut summary = Summary::new(SUMMARY_LINES);
+    let (mut summary, mut held) = (
+        Summary::new(SUMMARY_LINES),
+        std::collections::BTreeSet::new(),
+    );
     let signals = Signals::hold()?;
     let exit = follow(
         &mut send(name, spawn)?.connection,
         &signals,
         None,
-        |response| {
-            if let Response::Event { event } = response {
-                summary.add(*event);
-            }
+        |response| match response {
+            Response::Event { event } if event.allowed => _ = held.insert(event.target),
+            Response::Event { event } => summary.add(*event),
+            _ => {}
         },
     )?;
     if exit.timed_out {
         eprintln!("srt: the command ran out of time");
+    }
+    if !is_quiet && !held.is_empty() {
+        let held = Vec::from_iter(
+            held.into_iter()
+                .map(|path| srt_workspace::history::Name(path.into())),
+        );
+        eprintln!(
+            "srt: {}",
+            super::notices::held(&held, &std::env::current_dir().unwrap_or_default())
+        );
     }
     if !is_quiet && exit.status != 0 && !summary.is_empty() {
         eprint!("srt: the sandbox refused:\n{summary}");

@@ -12,6 +12,7 @@ use rustix::process::{
     set_parent_process_death_signal,
 };
 use rustix::thread::{CapabilitySet, UnshareFlags};
+use srt_guard::held::Keeper;
 use srt_guard::{GUARDS_OWN, Guard, Recording, Setup};
 use srt_sys::channel::Channel;
 use srt_sys::filter;
@@ -39,13 +40,14 @@ pub fn main(
     signals: &Signals,
     ids: (Uid, Gid),
 ) -> u8 {
-    let mut recording = None;
+    let (mut recording, mut keeper) = (None, None);
     let ended = start(job, &sidecar, spawner, signals, ids).and_then(|mut attendant| {
         let status = attendant.attend();
         recording = attendant
             .guard
             .as_mut()
             .and_then(|guard| guard.recording().take());
+        keeper = attendant.guard.as_mut().and_then(Guard::take_keeper);
         // Closing its descriptors takes a while, which the sidecar need not wait for.
         std::mem::forget(attendant);
         status
@@ -65,6 +67,12 @@ pub fn main(
             &ToSidecar::Warning(format!(
                 "the record cannot be completed, though the run can be undone: {error}"
             )),
+            &[],
+        );
+    }
+    if let Some(held) = keeper.map(Keeper::finish).filter(|held| !held.is_empty()) {
+        let _ = sidecar.send(
+            &ToSidecar::Held(super::notices::held(&held, &job.plan.context.cwd)),
             &[],
         );
     }
@@ -104,10 +112,10 @@ fn start<'a>(
     if job.level != Level::Nested {
         srt_sys::mark::enter_sandbox()?;
     }
-    let (relay, unmasked) = if job.level.has_namespaces() {
+    let (relay, unmasked, keeper) = if job.level.has_namespaces() {
         build_namespaces(job, sidecar, ids)?
     } else {
-        (share_namespaces(sidecar)?, None)
+        (share_namespaces(sidecar)?, None, None)
     };
     let namespaces = (spawner.is_some() && job.level.has_namespaces())
         .then(|| Namespaces::of("self"))
@@ -179,6 +187,9 @@ fn start<'a>(
     if let Some((guard, root)) = guard.as_mut().zip(unmasked) {
         guard.reach_through(root);
     }
+    if let Some((guard, keeper)) = guard.as_mut().zip(keeper) {
+        guard.hold_with(keeper);
+    }
     Ok(Attendant {
         guard,
         sidecar,
@@ -224,12 +235,13 @@ fn expect(sidecar: &Channel) -> Result<()> {
     }
 }
 
-/// Returns the relay's addresses and, if the guard will need it, the root as it was before the mounts.
+/// Returns the relay's addresses and, if the guard will need them, the root as it was before the mounts and
+/// its line to the watcher.
 fn build_namespaces(
     job: &Job,
     sidecar: &Channel,
     (user, group): (Uid, Gid),
-) -> Result<(Vec<SocketAddr>, Option<OwnedFd>)> {
+) -> Result<(Vec<SocketAddr>, Option<OwnedFd>, Option<Keeper>)> {
     // If the sidecar died before this, waiting for its next message shows it.
     set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     // AppArmor lets the namespaces be made, and refuses these.
@@ -269,7 +281,11 @@ fn build_namespaces(
         },
     )?;
     watcher::hand_over(&to_watcher, own, overrides_modes, None)?;
-    Ok((relay, unmasked))
+    let keeper = job
+        .held
+        .as_ref()
+        .map(|store| Keeper::new(to_watcher, store.stamp().is_some()));
+    Ok((relay, unmasked, keeper.transpose()?))
 }
 
 fn share_namespaces(sidecar: &Channel) -> Result<Vec<SocketAddr>> {

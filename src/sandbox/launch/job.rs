@@ -14,6 +14,8 @@ use srt_guard::{Calls, Watch};
 use srt_protocol::control::Access;
 use srt_proxy::credentials::{self, FileReader};
 
+use srt_workspace::held::Store;
+
 use super::level::{Level, can_copy_descriptors};
 use super::mounts::{self, OWN_FOLDER};
 use super::plan::{Places, Plan, Site};
@@ -36,6 +38,8 @@ pub struct Job {
     pub has_several_roots: bool,
     /// The folder of the undo record, if one is kept.
     pub history: Option<PathBuf>,
+    /// Where changes are held. That needs both mounts and the guard.
+    pub held: Option<Store>,
     pub calls: Calls,
     pub watch: Watch,
     /// Stands in for [`OWN_FOLDER`] where there are no mounts.
@@ -138,12 +142,15 @@ impl Job {
             ?calls,
             mounts = spec.mounts().as_ref().map(Vec::len)
         );
+        let held = Store::of(&plan.context.cwd).filter(|_| level == Level::Full && calls.writes);
         Ok(Self {
             mirrors: mount_plan.mirrors,
             has_several_roots: planner.has_several_roots(&plan.policy.files),
-            watched: level
-                .has_namespaces()
-                .then(|| plan.watched(planner, is_guarded)),
+            watched: level.has_namespaces().then(|| watcher::Start {
+                held: held.clone(),
+                ..plan.watched(planner, is_guarded)
+            }),
+            held,
             level,
             settings,
             plan,

@@ -4,6 +4,8 @@ use config_translator::policy::files::PathChange;
 use serde::{Deserialize, Serialize};
 use srt_sys::link::Failure;
 
+use srt_workspace::history::Name;
+
 use super::network::Layout;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,9 +43,31 @@ pub enum ToSidecar {
     Stopped(i32),
     /// For the user.
     Warning(String),
+    /// The same, unless they have asked for quiet.
+    Held(String),
     /// The id of the first command's run.
     Recorded(u64),
     /// No process of the workload is left.
     Ended(u8),
     Failed(Failure),
+}
+
+/// Tells the user of `files`, which differ between the host and the private copies.
+pub fn held(files: &[Name], workspace: &std::path::Path) -> String {
+    const MOST: usize = 5;
+    let name = |file: &Name| {
+        srt_protocol::events::printable(&format!(
+            "{:.200}",
+            file.0
+                .strip_prefix(workspace)
+                .unwrap_or(&file.0)
+                .to_string_lossy()
+        ))
+    };
+    let mut names = Vec::from_iter(files.iter().take(MOST).map(name));
+    names.extend((files.len() > MOST).then(|| format!("and {} more", files.len() - MOST)));
+    format!(
+        "held back from the host: {}; review with `srt-runtime held show`",
+        names.join(", ")
+    )
 }

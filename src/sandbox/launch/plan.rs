@@ -153,6 +153,7 @@ impl Plan {
             reader: self.reader.clone(),
             planner,
             is_guarded,
+            held: None,
         }
     }
 

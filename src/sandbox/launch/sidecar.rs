@@ -302,6 +302,9 @@ impl Sidecar {
             match self.init.hear()? {
                 (ToSidecar::Guarded, fds) => self.open_up(supervisor, running, fds)?,
                 (ToSidecar::Warning(text), _) => eprintln!("srt: {text}"),
+                (ToSidecar::Held(text), _) if running.run_options.recorder.summarises() => {
+                    eprintln!("srt: {text}")
+                }
                 (ToSidecar::Recorded(run), _) => running.run = Some(run),
                 // With no terminal there is no shell to continue us.
                 (ToSidecar::Stopped(signal), _) if running.on_terminal => {

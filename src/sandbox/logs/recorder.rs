@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use config_translator::settings::Settings;
-use srt_protocol::events::{AuditRecord, Event, Reporter, Summary};
+use srt_protocol::events::{AuditRecord, Event, Operation, Reporter, Summary};
 
 use super::ignore::Ignored;
 use super::{Log, Scope};
@@ -41,7 +41,6 @@ impl Recorder {
     }
 
     /// Whether a failed run ends with its refusals.
-    #[cfg(any(target_os = "macos", test))]
     pub fn summarises(&self) -> bool {
         self.0.summary.is_some()
     }
@@ -78,7 +77,11 @@ impl Parts {
             return false;
         }
         for log in &self.logs {
-            if is_refusal || act.operation.is_decision() || log.scope == Scope::Audit {
+            if is_refusal
+                || act.operation.is_decision()
+                || act.operation == Operation::FileHeld
+                || log.scope == Scope::Audit
+            {
                 log.push(act.clone());
             }
         }

@@ -158,7 +158,7 @@ fn quoted(prefix: &str, path: &Path) -> String {
 }
 
 impl FileDiff {
-    fn new(path: &Path, old: Option<Side>, new: Option<Side>) -> Result<Self> {
+    pub(crate) fn new(path: &Path, old: Option<Side>, new: Option<Side>) -> Result<Self> {
         let kind = match (&old, &new) {
             (None, _) => ChangeKind::Added,
             (_, None) => ChangeKind::Deleted,

@@ -26,7 +26,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 pub use diff::{ChangeKind, Diff, FileDiff};
-pub use journal::{FileId, State};
+pub use journal::{FileId, Name, State};
 pub use recorder::{Keep, Recorder};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use serde::{Deserialize, Serialize};
@@ -38,7 +38,7 @@ const ENDING: &str = "end.json";
 const JOURNAL: &str = "journal";
 /// Each start lists them.
 const MAX_RUNS: usize = 1000;
-const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
+pub(crate) const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
 
 /// The recorded runs of one workspace.
 #[derive(Clone, Debug)]
@@ -118,7 +118,7 @@ fn now() -> u64 {
 }
 
 /// Opens `path` without following any symlink.
-fn reach(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+pub(crate) fn reach(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::Result<OwnedFd> {
     let inside = Path::new(".").join(path.strip_prefix("/").unwrap_or(path));
     match (
         openat2(
@@ -141,11 +141,7 @@ fn reach(root: &OwnedFd, path: &Path, flags: OFlags) -> rustix::io::Result<Owned
 }
 
 fn places(workspace: &Path) -> impl Iterator<Item = PathBuf> {
-    let name = crate::store::name(workspace);
-    let near = crate::store::store_near(workspace);
-    near.into_iter()
-        .chain(crate::store::stores())
-        .map(move |store| store.join("history").join(&name))
+    crate::store::places("history", workspace)
 }
 
 impl History {

@@ -25,6 +25,8 @@ pub struct Layer {
     pub deny_write: PathSet,
     /// What the owner is asked about before it is written.
     pub ask_write: PathSet,
+    /// What changes only in a private copy.
+    pub hold: PathSet,
     /// What the owner has granted and revoked since the start.
     pub changes: super::Changes,
     /// The files that are shown with placeholders for their secrets.
@@ -135,10 +137,12 @@ impl Layer {
         let mut hidden = place_all(&files.deny_read, key::DENY_READ, context)?;
         let mut frozen = place_all(&files.deny_write, key::DENY_WRITE, context)?;
         let asked = place_all(&files.ask_write, key::ASK_WRITE, context)?;
-        // Seatbelt cannot hold a call.
+        let held = place_all(&files.hold, key::HOLD, context)?;
+        // Seatbelt can neither park a call nor mount a copy.
         if cfg!(target_os = "macos") {
-            frozen.extend(asked)
+            frozen.extend(asked.into_iter().chain(held))
         } else {
+            held.iter().for_each(|placed| placed.add_to(&mut self.hold));
             asked
                 .iter()
                 .for_each(|placed| placed.add_to(&mut self.ask_write))
@@ -255,6 +259,12 @@ impl Layer {
         }
         let mut denied = expand(std::mem::take(&mut self.deny_write.globs), Sense::Denies)?;
         denied.extend(super::existing::protected(self));
+        denied.extend(expand(std::mem::take(&mut self.hold.globs), Sense::Denies)?);
+        denied.extend(
+            self.hold
+                .literals()
+                .map(|(path, rule)| (resolve(path), rule.clone())),
+        );
         for (at, rule) in denied {
             self.deny_found(at, rule, Effect::Freeze);
         }
@@ -309,6 +319,11 @@ impl Layer {
     }
 
     pub(super) fn may_change(&self, path: &Path, is_old: &dyn Fn(&Path) -> bool) -> Verdict {
+        self.changing(path, Some(is_old))
+    }
+
+    /// Without `is_old` the change is to a private copy, so no name is protected.
+    pub(super) fn changing(&self, path: &Path, is_old: Option<&dyn Fn(&Path) -> bool>) -> Verdict {
         let changed = self.changes.at(path, true);
         let unlifted = |list: &'_ PathSet| {
             let ((depth, _), rule) = list.closest(path)?;
@@ -335,7 +350,13 @@ impl Layer {
         if let Some(verdict) = self.caches.iter().find_map(|cache| cache.may_change(path)) {
             return verdict;
         }
-        let protecting = |path: &Path| self.names.as_ref()?.protecting(path, is_old);
+        if let Some(rule) = unlifted(&self.hold) {
+            return Verdict {
+                allowed: is_old.is_none(),
+                rule,
+            };
+        }
+        let protecting = |path: &Path| self.names.as_ref()?.protecting(path, is_old?);
         let is_granted = |rule: &Rule| {
             changed.is_some_and(|changed| protecting(changed.root(path)).as_ref() == Some(rule))
         };

@@ -11,6 +11,7 @@ mod existing;
 mod expand;
 mod glob;
 mod grants;
+mod held;
 mod hidden_git;
 mod layer;
 mod names;
@@ -34,6 +35,7 @@ pub use expand::{GlobScanner, Match, existing_matches};
 pub(crate) use glob::class_ranges;
 pub use glob::{Glob, has_wildcard};
 pub use grants::{Changes, GRANTED, PathChange, REVOKED};
+pub use held::is_holdable;
 pub use layer::Layer;
 pub use names::{Names, fold};
 pub use resolve::{Resolved, resolve};
@@ -52,6 +54,7 @@ pub mod key {
     pub const DENY_WRITE: &str = "filesystem.denyWrite";
     pub const ASK_READ: &str = "filesystem.askRead";
     pub const ASK_WRITE: &str = "filesystem.askWrite";
+    pub const HOLD: &str = "filesystem.hold";
     pub const UNPROTECT: &str = "filesystem.unprotect";
     pub const SOCKETS: &str = "network.allowUnixSockets";
 }
@@ -133,6 +136,7 @@ impl FilePolicy {
                 && l.deny_read.is_empty()
                 && l.deny_write.is_empty()
                 && l.ask_write.is_empty()
+                && l.hold.is_empty()
         };
         !self.layers.iter().all(open)
     }
@@ -176,6 +180,7 @@ impl FilePolicy {
                 &layer.deny_read,
                 &layer.pinned,
                 &layer.ask_write,
+                &layer.hold,
             ];
             let listed = lists.into_iter().find_map(|list| list.through(path));
             listed
@@ -193,6 +198,7 @@ impl FilePolicy {
                 &layer.deny_read,
                 &layer.pinned,
                 &layer.ask_write,
+                &layer.hold,
             ];
             let mut lists = lists.into_iter().chain(&layer.sockets);
             lists.any(|list| list.beneath(folder).is_some())

@@ -10,6 +10,7 @@ mod references;
 mod repository;
 mod rules;
 mod scanner;
+mod split;
 mod url;
 
 use std::path::Path;
@@ -27,6 +28,7 @@ pub use repository::{
 pub use rules::{COMPLETING, Judged};
 pub use scanner::{Host, Interest};
 pub(super) use scanner::{Reach, Scanner};
+pub use split::with_keys_of;
 pub use url::remote_host;
 
 use super::Rule;

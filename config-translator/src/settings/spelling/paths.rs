@@ -21,6 +21,7 @@ pub(crate) fn check(settings: &Settings, context: &Context) -> Result<(), Error>
             (&files.deny_write, key::DENY_WRITE),
             (&files.ask_read, key::ASK_READ),
             (&files.ask_write, key::ASK_WRITE),
+            (&files.hold, key::HOLD),
         ] {
             for entry in list.iter().filter(|entry| !entry.literal) {
                 if let Some(advice) = advice(&entry.path, context) {

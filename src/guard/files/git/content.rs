@@ -27,6 +27,20 @@ impl Request<'_> {
         (old, new): (&[u8], &[u8]),
         is_old: bool,
     ) -> Result<()> {
+        let fault = self.fault(path, judged, (old, new), is_old)?;
+        fault.map_or(Ok(()), |key| {
+            Err(self.refuse(path, Rule::entry(CONFIG.key, key)))
+        })
+    }
+
+    /// The same, giving the key at fault.
+    pub(in crate::files) fn fault(
+        &self,
+        path: &Path,
+        judged: Judged,
+        (old, new): (&[u8], &[u8]),
+        is_old: bool,
+    ) -> Result<Option<String>> {
         let folder = path.parent().ok_or(Errno::ACCESS)?;
         let scope = match is_old {
             true => Scope::Any,
@@ -39,7 +53,7 @@ impl Request<'_> {
             }
             false => Scope::Mirror,
         };
-        let fault = match judged {
+        Ok(match judged {
             _ if old == new => None,
             // The folder two levels up is guarded for holding `worktrees`.
             Judged::CommonDir => {
@@ -83,9 +97,6 @@ impl Request<'_> {
                     .map(|(key, ..)| key.clone())
                     .or_else(|| Some(astray()?.0.clone()))
             }),
-        };
-        fault.map_or(Ok(()), |key| {
-            Err(self.refuse(path, Rule::entry(CONFIG.key, key)))
         })
     }
 

@@ -13,6 +13,7 @@ use config_translator::policy::files::{
 };
 use srt_sys::link::Link;
 
+use super::copies::Copies;
 use super::inotify::{ARRIVALS, CONTENT, NAMES, Watches};
 use super::remount::Remounter;
 use super::shown::ShownFiles;
@@ -86,16 +87,39 @@ impl Follower {
 
     /// Follows the host, and the changes of the rules that come from `owner`, until `end` is readable
     /// or closed.
-    pub fn run(&mut self, end: BorrowedFd<'_>, owner: &Link) -> Result<()> {
+    pub fn run(
+        &mut self,
+        end: BorrowedFd<'_>,
+        owner: &Link,
+        mut copies: Option<Copies>,
+    ) -> Result<()> {
+        let ended = self.follow(end, owner, copies.as_mut());
+        // If the sandbox was killed, its guard has not asked for this.
+        let _ = copies.map(|mut copies| copies.finish(&self.files));
+        ended
+    }
+
+    fn follow(
+        &mut self,
+        end: BorrowedFd<'_>,
+        owner: &Link,
+        mut copies: Option<&mut Copies>,
+    ) -> Result<()> {
         loop {
             let is_busy = !self.scanner.is_idle() || !self.unwatched.folders.is_empty();
             let deadline = if is_busy {
                 Instant::now()
             } else {
-                self.next_round
+                copies
+                    .as_ref()
+                    .and_then(|copies| copies.deadline())
+                    .map_or(self.next_round, |due| due.min(self.next_round))
             };
             let ready = srt_sys::poll::wait(
-                [end, owner.as_fd()].into_iter().chain(self.watches.queue()),
+                [end, owner.as_fd()]
+                    .into_iter()
+                    .chain(copies.iter().map(AsFd::as_fd))
+                    .chain(self.watches.queue()),
                 Some(deadline),
             )?;
             if !ready[0].is_empty() {
@@ -122,6 +146,13 @@ impl Follower {
                 self.round(changes.overflowed)?;
             }
             self.scan()?;
+            if let Some(own) = &mut copies {
+                if ready[2].is_empty() {
+                    own.tend(&self.files, &self.mounts.view);
+                } else if !own.serve(&self.files, &mut self.mounts.view)? {
+                    copies = None;
+                }
+            }
         }
     }
 

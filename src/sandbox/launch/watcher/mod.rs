@@ -5,6 +5,7 @@
 //! It stays outside the pid namespace, where no workload can stop it.
 
 mod changes;
+mod copies;
 mod follow;
 mod inotify;
 mod remount;
@@ -58,6 +59,8 @@ pub struct Start {
     pub shown: Vec<PathBuf>,
     pub reader: FileReader,
     pub is_guarded: bool,
+    /// Where changes are held, if they can be.
+    pub held: Option<srt_workspace::held::Store>,
 }
 
 /// Sent by the process that made the mounts. It carries its user and mount namespaces, and then
@@ -152,6 +155,7 @@ impl Watcher {
                     shown,
                     reader,
                     is_guarded,
+                    held,
                 } = start;
                 let files = Policy::new(layers, &context)?.files;
                 srt_workspace::recall_caches(&files);
@@ -170,7 +174,12 @@ impl Watcher {
                     shown,
                     &files,
                 );
-                Follower::new(files, planner, mounts, shown, scanned).run(theirs.as_fd(), &owner)
+                let copies = held.map(|store| copies::Copies::new(inside, store));
+                Follower::new(files, planner, mounts, shown, scanned).run(
+                    theirs.as_fd(),
+                    &owner,
+                    copies,
+                )
             };
             i32::from(follow().is_err_and(|error| theirs.fail(&error)))
         };

@@ -311,6 +311,7 @@ impl Remounter {
         let is_current = |seen: OwnedFd| {
             status(&seen, "").is_ok_and(|found| {
                 found.id == real.id
+                    || self.view.is_copy(found.id)
                     || (found.is_mount
                         && found.kind == FileType::Directory
                         && listed.is_dir()

@@ -14,7 +14,7 @@ use rustix::fs::{
     StatxAttributes, StatxFlags,
 };
 use rustix::io::{Errno, Result};
-use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags, move_mount, open_tree};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::launch::mounts::trees::{FilesystemId, filesystem_id};
@@ -66,6 +66,8 @@ pub struct View {
     own: Vec<FilesystemId>,
     /// The folders that a change of the rules has mounted over. The workload may still be inside.
     covered: Vec<(PathBuf, OwnedFd)>,
+    /// The private copies that have been mounted. They are not masks.
+    copies: Vec<FileId>,
 }
 
 fn enter(namespace: BorrowedFd<'_>) -> Result<()> {
@@ -86,6 +88,7 @@ impl View {
             namespaces,
             own,
             covered: Vec::new(),
+            copies: Vec::new(),
         })
     }
 
@@ -130,7 +133,9 @@ impl View {
     pub fn is_masked(&self, path: &Path) -> Result<bool> {
         let real = status(CWD, path)?;
         Ok(self.status(path).is_ok_and(|seen| {
-            seen.is_mount && (seen.id != real.id || seen.kind == FileType::CharacterDevice)
+            seen.is_mount
+                && !self.is_copy(seen.id)
+                && (seen.id != real.id || seen.kind == FileType::CharacterDevice)
         }))
     }
 
@@ -191,6 +196,47 @@ impl View {
         self.visit(|| trees::move_onto(tree, &before))?;
         self.covered.push((at.to_owned(), before));
         Ok(())
+    }
+
+    pub fn is_copy(&self, id: FileId) -> bool {
+        self.copies.contains(&id)
+    }
+
+    /// Shows a private copy in place of the host's `at`.
+    pub fn mount_copy(&mut self, tree: &OwnedFd, at: &Path) -> Result<()> {
+        let own = status(tree, "")?;
+        self.copies.push(own.id);
+        match own.kind == FileType::Directory && self.status(at).is_ok() {
+            true => self.cover(tree, at),
+            false => self.attach(tree, at),
+        }
+    }
+
+    /// Takes off the private copy at `at`. Says whether none is left there.
+    pub fn unmount_copy(&self, at: &Path) -> bool {
+        let unmount = || {
+            let (folder, name) = at.parent().zip(at.file_name()).ok_or(Errno::INVAL)?;
+            let folder = self.open(folder)?;
+            self.visit(|| {
+                rustix::process::fchdir(&folder)?;
+                match self.is_copy(status(&folder, name)?.id) {
+                    true => {
+                        rustix::mount::unmount(name, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
+                    }
+                    false => Ok(()),
+                }
+            })
+        };
+        unmount().is_ok() || self.open(at).is_err()
+    }
+
+    /// The workload has renamed the folder `from`, and the mounts in it have gone along.
+    pub fn note_move(&mut self, from: &Path, to: &Path) {
+        for (path, _) in &mut self.covered {
+            if let Ok(rest) = path.strip_prefix(from) {
+                *path = to.iter().chain(rest).collect();
+            }
+        }
     }
 
     /// Puts what `make` gives over each covered view of the host's `path`.

@@ -39,6 +39,8 @@ pub struct Host<'a> {
     pub is_old: &'a dyn Fn(&Path) -> bool,
     /// Where the root can be seen without the mounts that hide paths.
     pub unmasked: Option<&'a Path>,
+    /// Whether the sandbox sees a private copy at a path, which says nothing about the host.
+    pub is_held: &'a dyn Fn(&Path) -> bool,
     /// Watches the second path for the scan of the first, and says whether it could.
     pub watch: &'a dyn Fn(&Path, &Path, Interest) -> bool,
 }
@@ -50,6 +52,7 @@ impl<'a> Host<'a> {
             files,
             is_old: &|path| path.symlink_metadata().is_ok(),
             unmasked: None,
+            is_held: &|_| false,
             watch: &|_, _, _| true,
         }
     }
@@ -61,7 +64,9 @@ impl<'a> Host<'a> {
     /// Where the host's own `path` can be read.
     fn locate(&self, path: &Path) -> PathBuf {
         match self.unmasked.zip(path.strip_prefix("/").ok()) {
-            Some((root, rest)) if !self.files.may_read(path).allowed => root.join(rest),
+            Some((root, rest)) if !self.files.may_read(path).allowed || (self.is_held)(path) => {
+                root.join(rest)
+            }
             _ => path.to_owned(),
         }
     }
