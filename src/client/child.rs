@@ -116,7 +116,13 @@ impl Child {
             status: output.status,
             stdout: output.stdout,
             stderr: output.stderr,
-            violations: self.link.events.subscribe().into_iter().collect(),
+            violations: self
+                .link
+                .events
+                .subscribe()
+                .into_iter()
+                .filter(|event| !event.allowed)
+                .collect(),
         })
     }
 }

@@ -75,12 +75,8 @@ pub enum Call {
         flags: u32,
     },
     Change(Subject, Attribute),
-    Write {
-        fd: i32,
-        data: u64,
-        count: u64,
-        gathers: bool,
-    },
+    /// A call on the number of a mediated write.
+    Mediated(&'static str, [u64; 6]),
     Exec(At),
     Socket {
         family: u32,
@@ -119,12 +115,13 @@ pub enum Call {
 
 /// The kernel reads only the lower half of an `int`.
 #[expect(clippy::cast_possible_truncation)]
-const fn low(argument: u64) -> u32 {
+pub const fn low(argument: u64) -> u32 {
     argument as u32
 }
 
 impl Call {
-    pub fn decode(number: i32, [a, b, c, d, e, _]: [u64; 6]) -> Option<Self> {
+    pub fn decode(number: i32, arguments: [u64; 6]) -> Option<Self> {
+        let [a, b, c, d, e, _] = arguments;
         const NOFOLLOW: u32 = libc::AT_SYMLINK_NOFOLLOW.unsigned_abs();
         let int = |argument| low(argument).cast_signed();
         let at = |fd, path| At { fd: int(fd), path };
@@ -245,12 +242,6 @@ impl Call {
             "removexattr" => Self::Change(named, unset),
             "lremovexattr" => Self::Change(linked, unset),
             "fremovexattr" => Self::Change(opened, unset),
-            name @ ("write" | "writev") => Self::Write {
-                fd: int(a),
-                data: b,
-                count: c,
-                gathers: name == "writev",
-            },
             "execve" => Self::Exec(here(a)),
             "execveat" => Self::Exec(at(a, b)),
             "socket" => Self::Socket {
@@ -283,7 +274,7 @@ impl Call {
                 group: c,
             },
             "prctl" => Self::Register { data: b, length: c },
-            _ => return None,
+            name => Self::Mediated(name, arguments),
         })
     }
 }

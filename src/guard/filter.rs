@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use srt_sys::filter::{Filter, Program, Test, fail_with};
 
 use super::domain::Watch;
-use super::files::MEDIATED_FDS;
+use super::files::{MEDIATED_CALLS, MEDIATED_FDS};
 use super::nested::{MARK, REGISTER};
 
 /// What one sandbox's guard has to see.
@@ -33,6 +33,8 @@ pub struct Calls {
     pub holds_sockets: bool,
     /// Every Unix socket may be reached.
     pub all_unix_sockets: bool,
+    /// Landlock keeps a datagram from every Unix socket outside, as from its ABI 9.
+    pub confines_datagrams: bool,
     /// A write that no rule names is put to the owner.
     pub asks_writes: bool,
     /// The workload may make user namespaces.
@@ -48,6 +50,7 @@ impl Calls {
             execs: watch == Watch::Everything,
             truncation_is_open: srt_sys::landlock::abi() < 3,
             all_unix_sockets: policy.files.opens_all_sockets(),
+            confines_datagrams: !policy.files.opens_all_sockets() && srt_sys::landlock::abi() >= 9,
             ..Self::default()
         }
     }
@@ -89,7 +92,7 @@ pub fn filter(calls: Calls) -> Program {
         };
         filter
             .add(CHANGES, &[], NOTIFY)
-            .add("write writev", &[(0, slots)], NOTIFY);
+            .add(MEDIATED_CALLS, &[(0, slots)], NOTIFY);
         // Its flags lie in memory, so it could truncate once it has been let through.
         filter.add(
             "openat2",
@@ -114,7 +117,7 @@ pub fn filter(calls: Calls) -> Program {
     }
 
     filter.add("connect bind listen", &[], NOTIFY);
-    if !calls.all_unix_sockets {
+    if !calls.all_unix_sockets && !calls.confines_datagrams {
         filter
             .add("socket", &DATAGRAMS, fail_with(Errno::ACCESS))
             .add("socketpair", &DATAGRAMS, NOTIFY);

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::rc::Rc;
 
 use config_translator::policy::{Rule, Verdict};
-use rustix::fs::fstat;
+use rustix::fs::{OFlags, fstat};
 use rustix::io::{Errno, Result};
 use srt_protocol::events::{AuditRecord, Operation};
 use srt_sys::seccomp::{AddFdOptions, Listener, Notification};
@@ -23,6 +23,8 @@ pub enum Reply {
     Value(i64),
     /// It returns this file as a new descriptor.
     File(OwnedFd, AddFdOptions),
+    /// The same, and the file is emptied once the caller is known to have room for it.
+    Emptied(OwnedFd, AddFdOptions),
     /// The kernel runs it. That is no decision: the caller can still change what its arguments
     /// point to, so Landlock must be able to refuse whatever they could become.
     Resume,
@@ -163,12 +165,7 @@ impl Request<'_> {
             Call::Remove { at, flags } => self.remove(at, flags),
             Call::Rename { from, to, flags } => self.rename(from, to, flags),
             Call::Change(subject, attribute) => self.change(subject, attribute),
-            Call::Write {
-                fd,
-                data,
-                count,
-                gathers,
-            } => self.write_mediated(fd, data, count, gathers),
+            Call::Mediated(name, arguments) => self.serve_mediated(name, arguments),
             Call::Exec(at) => Ok(self.note_exec(at)),
             Call::Socket {
                 family,
@@ -245,6 +242,36 @@ impl Request<'_> {
         self.confirm()
     }
 
+    /// Ends a call by putting what `make` gives into the caller's memory.
+    pub fn write_back(
+        &self,
+        address: u64,
+        make: impl FnOnce(&Self) -> Result<Vec<u8>>,
+    ) -> Result<Reply> {
+        let memory =
+            match self
+                .state
+                .procfs
+                .entry(self.caller, "mem", OFlags::WRONLY | OFlags::CLOEXEC)
+            {
+                // An undumpable caller's is closed. Only among the sandbox's own processes is it harmless
+                // that a thread id can pass to another.
+                Err(_) if !self.state.calls.shares_namespaces => None,
+                opened => Some(opened?),
+            };
+        self.confirm()?;
+        let bytes = make(self)?;
+        let written = match memory {
+            Some(memory) => rustix::io::pwrite(memory, &bytes, address),
+            None => srt_sys::process::write_memory(self.caller.thread, address, &bytes),
+        };
+        if written == Ok(bytes.len()) {
+            Ok(DONE)
+        } else {
+            Err(Errno::FAULT)
+        }
+    }
+
     pub fn report(&self, operation: Operation, target: &Path, verdict: &Verdict) {
         let mut act = AuditRecord::new(operation, target.to_string_lossy().into_owned(), verdict);
         act.program = self.state.procfs.program(self.caller);
@@ -257,6 +284,13 @@ impl Request<'_> {
 pub fn send(listener: &Listener, id: u64, reply: Result<Reply>) -> Option<Wait> {
     match reply {
         Ok(Reply::Value(value)) => listener.answer(id, Ok(value)),
+        Ok(Reply::Emptied(file, options)) => {
+            let given = listener
+                .give(id, file.as_fd(), options)
+                .and_then(|number| rustix::fs::ftruncate(&file, 0).map(|()| number));
+            drop(file);
+            listener.answer(id, given.map(i64::from));
+        }
         Ok(Reply::File(file, options)) => {
             let given = listener.give(id, file.as_fd(), options);
             // A file that the guard still had open for writing could not be run.

@@ -28,6 +28,12 @@ impl Bundle {
             .canonicalize()
             .with_context(|| format!("opening the bundle {}", folder.display()))?;
         let file = folder.join("config.json");
+        // Opening a FIFO would wait for ever.
+        ensure!(
+            file.is_file() || !file.exists(),
+            "{} is not a regular file",
+            file.display()
+        );
         let spec = read_json(&file).or_else(|error| {
             let mut document: Value = read_json(&file)?;
             match document.get_mut("process").is_some_and(process::respell) {

@@ -33,3 +33,36 @@ pub fn names_descriptor(path: &std::path::Path) -> bool {
     ];
     links.iter().any(|own| path.starts_with(own))
 }
+
+/// The kernel's `struct stat`, to be passed on to another process.
+#[cfg(target_os = "linux")]
+pub fn raw_stat(fd: std::os::fd::BorrowedFd<'_>) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; size_of::<libc::stat>()];
+    // SAFETY: the kernel writes one such structure, which on our architectures is the C library's.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_fstat,
+            std::os::fd::AsRawFd::as_raw_fd(&fd),
+            bytes.as_mut_ptr(),
+        )
+    })?;
+    Ok(bytes)
+}
+
+/// The same for `struct statx`.
+#[cfg(target_os = "linux")]
+pub fn raw_statx(fd: std::os::fd::BorrowedFd<'_>, mask: u32) -> Result<Vec<u8>> {
+    let (mut bytes, fd) = (vec![0; 256], std::os::fd::AsRawFd::as_raw_fd(&fd));
+    // SAFETY: the kernel reads the empty name, and writes 256 bytes.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_statx,
+            fd,
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            mask,
+            bytes.as_mut_ptr(),
+        )
+    })?;
+    Ok(bytes)
+}

@@ -184,3 +184,18 @@ fn a_log_of_the_first_release_is_understood() {
             .ends_with("/run/db.sock")
     );
 }
+
+#[test]
+fn temporary_names_become_one_pattern() {
+    let scene = &Scene::new(User::Ordinary);
+    let log = ["812.17a", "90.3"].map(|end| {
+        refusal(
+            "file-write",
+            format!("{}/.tool.json.tmp.{end}", scene.home.display()),
+        )
+    });
+    assert_eq!(
+        learned(&learn(scene, log.concat()))["filesystem"]["allowWrite"],
+        json!([".", "~/.tool.json.tmp.*"])
+    );
+}

@@ -4,6 +4,8 @@
 mod control;
 mod events;
 #[cfg(target_os = "linux")]
+#[cfg(target_os = "linux")]
+mod hints;
 mod init;
 mod learn;
 #[cfg(target_os = "linux")]

@@ -124,6 +124,7 @@ const PIP: &[ToolCache] = &[
         ..folder("uv", ".cache/uv", ".cache/uv")
     },
     moved_by!("UV_TOOL_DIR", "", "uv-tools", ".local/share/uv/tools"),
+    moved_by!("PRE_COMMIT_HOME", "", "pre-commit", ".cache/pre-commit"),
 ];
 
 const CARGO: &[ToolCache] = &[

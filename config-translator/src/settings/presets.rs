@@ -13,7 +13,7 @@ use crate::policy::PRIVATE_TEMP;
 pub enum Preset {
     /// npm, Yarn, pnpm, bun, corepack and node-gyp.
     Npm,
-    /// pip and uv.
+    /// pip, uv and pre-commit.
     Pip,
     /// Rust's cargo.
     Cargo,
@@ -51,7 +51,12 @@ impl Preset {
             ],
             Self::Pip => &["pypi.org", "files.pythonhosted.org"],
             Self::Cargo => &["crates.io", "index.crates.io", "static.crates.io"],
-            Self::Go => &["proxy.golang.org", "sum.golang.org"],
+            // The proxy redirects to the last for a large module.
+            Self::Go => &[
+                "proxy.golang.org",
+                "sum.golang.org",
+                "storage.googleapis.com",
+            ],
             Self::Maven => &["repo.maven.apache.org", "repo1.maven.org"],
             Self::Gradle => &[
                 "repo.maven.apache.org",

@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod git;
+mod held;
 mod known;
 mod programs;
 mod temporary;

@@ -83,3 +83,76 @@ fn go_gradle_and_dotnet_build() {
         .host("echo '<configuration><packageSources><clear/></packageSources></configuration>' > nuget.config; dotnet new console -n a -o . --no-restore > /dev/null")
         .step("dotnet build --disable-build-servers -p:UseAppHost=false -v q > /dev/null; dotnet bin/Debug/*/a.dll").compare();
 }
+
+#[test]
+fn yarn_pip_uv_and_maven_work_from_local_packages() {
+    let presets = || serde_json::json!({"presets": ["npm", "pip", "maven"]});
+    let package = r#"mkdir lib; echo '{"name": "lib", "version": "1.0.0"}' > lib/package.json; echo 'exports.n = 7' > lib/index.js; echo '{"name": "app"}' > package.json"#;
+    for (name, folder) in [
+        ("yarn", "npm/node_modules/yarn/bin"),
+        ("yarn-berry", "npm/node_modules/@yarnpkg/cli-dist/bin"),
+    ] {
+        Workflow::new(name).with_tools(folder).needs("yarn").settings(presets()).unstable(&["./.yarn", "./node_modules/.*", "./.pnp.*"])
+            .variable("YARN_ENABLE_TELEMETRY", "0").variable("YARN_DISABLE_SELF_UPDATE_CHECK", if name == "yarn" { "true" } else { "" })
+            .host(package)
+            .step("[ $YARN_DISABLE_SELF_UPDATE_CHECK ] || unset YARN_DISABLE_SELF_UPDATE_CHECK; yarn add lib@file:./lib > /dev/null 2>&1; yarn node -p 'require(\"lib\").n' | grep -x 7")
+            .compare();
+    }
+    let wheel = r"mkdir -p ~/w/lib-1.dist-info; cd ~/w; echo 'def main(): print(7)' > lib.py; cd lib-1.dist-info; touch RECORD
+        printf 'Metadata-Version: 2.1\nName: lib\nVersion: 1\n' > METADATA; printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > WHEEL
+        printf '[console_scripts]\nlib = lib:main\n' > entry_points.txt; cd ..; python3 -m zipfile -c ~/lib-1-py3-none-any.whl *";
+    Workflow::new("python").with_tools("apart/bin").needs("uv uvx").settings(presets()).unstable(&["*/__pycache__", "*/RECORD", "*/uv_cache.json", "*/direct_url.json"])
+        .variable("UV_PYTHON", "/usr/bin/python3").variable("UV_OFFLINE", "1")
+        .host(wheel)
+        .step("/usr/bin/python3 -m venv a; a/bin/pip -q --disable-pip-version-check install --no-index -f ~ lib; a/bin/lib")
+        .step("uv -q venv b; uv -q pip install -p b --no-index -f ~ lib; b/bin/lib; uvx -q --no-index -f ~ lib")
+        .compare();
+    Workflow::new("maven").needs("mvn").settings(presets())
+        .host("echo '<project><modelVersion>4.0.0</modelVersion><groupId>a</groupId><artifactId>a</artifactId><version>1</version></project>' > pom.xml")
+        .step("mvn -q -B -o -Duser.home=$HOME validate")
+        .compare();
+}
+
+#[test]
+fn gh_and_a_headless_browser_start() {
+    Workflow::new("gh")
+        .needs("gh")
+        .settings(serde_json::json!({"presets": ["github"]}))
+        .host("gh config set editor vi")
+        .step("gh config get editor")
+        .compare();
+    Workflow::new("chromium").needs("chromium").unstable(&["./profile"])
+        .settings(serde_json::json!({"ignoreViolations": {"*": ["*"]}}))
+        .host("echo '<script>document.write(6 * 7)</script>' > a.html")
+        .step("HOME=$PWD/profile chromium --headless --no-sandbox --disable-background-networking --host-resolver-rules='MAP * ~NOTFOUND' --dump-dom a.html 2> /dev/null")
+        .compare();
+}
+
+#[test]
+fn no_descriptor_number_is_special_and_a_lack_of_them_changes_nothing() {
+    Workflow::new("descriptors").needs("python3")
+        .host("git init -q ~/a; git -C ~/a commit -q --allow-empty -m one; tar cf ~/a.tar -C ~ a; echo kept > old")
+        .step("ulimit -n 64; cp -a ~/a b; tar xf ~/a.tar; python3 -c 'import shutil; shutil.copytree(\"a\", \"c\")'; node -e 'fs.cpSync(\"a\", \"d\", {recursive: true})'; git -C b worktree add -q ../e")
+        .step(r#"python3 -c '
+import os, resource, signal
+signal.signal(signal.SIGALRM, lambda *_: None); signal.setitimer(0, 1e-4, 1e-4)
+import ctypes; write = ctypes.CDLL(None).write; os.dup2(os.open("big", os.O_WRONLY | os.O_CREAT, 0o644), 1010)
+print(all(write(1010, b"x", 1) == 1 for _ in range(20000))); signal.setitimer(0, 0)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+for name in ["new", "old"]:
+    try: open(name, "w")
+    except OSError as error: print(error)'"#)
+        .unstable(&["*/logs/*"])
+        .compare();
+}
+
+#[test]
+fn cpythons_tests_of_the_system_pass_as_they_do_outside() {
+    // What fails either way is listed too. These cases reach other hosts, or use families of sockets that the sandbox refuses.
+    let run = "/usr/bin/python3 -m test -v -j2 -i '*CAN*' -i '*RDS*' -i '*TIPC*' -i '*VSOCK*' -i '*Crypto*' -i '*Bluetooth*' -i '*SCTP*' -i '*Qipcrtr*' \\
+        test_os test_socket test_subprocess test_shutil test_tempfile 2>&1 | grep -E '^(FAIL|ERROR): ' | sort -u";
+    Workflow::new("cpython")
+        .needs("/usr/lib/python3.*/test/test_os.py")
+        .step(run)
+        .compare();
+}

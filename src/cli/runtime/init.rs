@@ -11,7 +11,15 @@ const TEMPLATE: &str = include_str!("init.jsonc");
 /// Each preset, and the files at the top of a project that call for it.
 const SIGNS: [(&str, &[&str]); 8] = [
     ("npm", &["package.json"]),
-    ("pip", &["pyproject.toml", "requirements.txt", "setup.py"]),
+    (
+        "pip",
+        &[
+            "pyproject.toml",
+            "requirements.txt",
+            "setup.py",
+            ".pre-commit-config.yaml",
+        ],
+    ),
     ("cargo", &["Cargo.toml"]),
     ("go", &["go.mod"]),
     ("maven", &["pom.xml"]),

@@ -21,7 +21,12 @@ const MAX_TARGETS: usize = 10_000;
 /// This many refused files in one folder are names that change from run to run, more likely than
 /// not, so the folder is allowed in their place.
 const CROWD: usize = 3;
-const GRANTS: [&str; 3] = [key::ALLOW_WRITE, "network.allowedDomains", key::SOCKETS];
+const GRANTS: [&str; 4] = [
+    key::ALLOW_WRITE,
+    "git.allowRepository",
+    "network.allowedDomains",
+    key::SOCKETS,
+];
 /// `PATH_MAX`, which is also the most that an entry may hold.
 const MAX_TEXT: usize = 4096;
 
@@ -86,10 +91,14 @@ impl Learn {
         });
 
         let needed = condensed(&wanted, &context);
-        let additions: Vec<_> = needed
+        let mut additions = Vec::new();
+        for one in needed
             .iter()
             .filter_map(|one| addition(one, &context))
-            .collect();
+            .map(generalised)
+        {
+            additions.extend((!additions.contains(&one)).then_some(one));
+        }
         super::print(amend(&text, &origin, &additions)?)?;
         for question in &needed {
             eprintln!("allowed: {}", printable(&question.to_string()));
@@ -208,6 +217,30 @@ fn addition(question: &Question, context: &Context) -> Option<Addition> {
         Question::Socket(path) => Addition::Socket(portable(path, context)),
         Question::Host(..) => Addition::Host(question.target()),
     })
+}
+
+/// `x.tmp.81f3` has another name in the next run, so it becomes `x.tmp.*`.
+fn generalised(mut addition: Addition) -> Addition {
+    if let Addition::Write(PathEntry {
+        path,
+        literal: false,
+    }) = &mut addition
+    {
+        let name = path.rfind('/').map_or(0, |slash| slash + 1);
+        let ends = [".tmp", "-tmp", ".temp"].into_iter().filter_map(|mark| {
+            Some(name + path[name..].find(mark).filter(|at| *at > 0)? + mark.len())
+        });
+        if let Some(end) = ends
+            .min()
+            .filter(|end| path[*end..].contains(|c: char| c.is_ascii_digit()))
+        {
+            path.replace_range(
+                end + usize::from(path[end..].starts_with(['.', '-', '_']))..,
+                "*",
+            );
+        }
+    }
+    addition
 }
 
 /// The spelling that holds in another checkout, or for another user.

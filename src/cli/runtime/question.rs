@@ -79,6 +79,10 @@ enum Kind {
 
 impl Explain {
     pub fn run(self) -> Result<ExitCode> {
+        anyhow::ensure!(
+            self.target.as_os_str().len() <= 4096,
+            "a target may have at most 4096 bytes"
+        );
         let mut context = self.source.context()?;
         context.sources.extend(runtime_config_paths());
         let loaded = self.source.load_in(context)?;

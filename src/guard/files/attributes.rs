@@ -172,11 +172,12 @@ impl Request<'_> {
                 ))
             }
             Subject::Descriptor(fd) => {
-                let procfs = &self.state.procfs;
+                let (procfs, mediated) = (&self.state.procfs, self.mediated_file(fd));
                 // Only the flags of the very file that is changed can vouch for it.
                 let (file, flags) = match procfs.copy(self.caller, fd) {
                     Ok(file) => rustix::fs::fcntl_getfl(&file).map(|flags| (file, flags))?,
                     Err(_) if fd < 0 => return Err(Errno::BADF),
+                    Err(_) if mediated.is_some() => (mediated.ok_or(Errno::BADF)?, OFlags::RDONLY),
                     Err(_) => (
                         procfs.handle(self.caller, fd)?,
                         procfs.flags(self.caller, fd)? & OFlags::PATH,

@@ -1,12 +1,13 @@
 //! Making and removing names.
 
-use rustix::fs::{AtFlags, FileType, Mode, Stat, mkdirat, mknodat, symlinkat, unlinkat};
+use config_translator::policy::git::is_dot_git;
+use rustix::fs::{AtFlags, FileType, Mode, Stat, mkdirat, mknodat, openat, symlinkat, unlinkat};
 use rustix::io::{Errno, Result};
 
 use super::git::is_symlink_probe;
 use super::{Change, Keep};
 use crate::calls::At;
-use crate::lookup::Entry;
+use crate::lookup::{Entry, LISTING, kind, names};
 use crate::request::{DONE, Reply, Request};
 
 impl Request<'_> {
@@ -88,7 +89,19 @@ impl Request<'_> {
         let flags = Some(AtFlags::from_bits_retain(flags))
             .filter(|flags| AtFlags::REMOVEDIR.contains(*flags));
         let (flags, (entry, status)) = (flags.ok_or(Errno::INVAL)?, self.entry_at(at)?);
-        status.ok_or(Errno::NOENT)?;
+        let is_folder = kind(&status.ok_or(Errno::NOENT)?) == FileType::Directory;
+        // git tries both on its own folder, and what would fail outside too is no refusal.
+        if is_folder && !flags.contains(AtFlags::REMOVEDIR) {
+            return Err(Errno::ISDIR);
+        }
+        let is_filled = || {
+            names(openat(&entry.folder, &entry.name, LISTING, Mode::empty()).ok()?)
+                .ok()?
+                .next()
+        };
+        if is_folder && is_dot_git(&entry.path) && is_filled().is_some() {
+            return Err(Errno::NOTEMPTY);
+        }
         self.permit_entry(&entry, Change::Remove)?;
         self.keep(&entry.path, Keep::File)?;
         self.confirm()?;

@@ -1,34 +1,37 @@
 //! Writing a judged file in place, as `git worktree add`, `cp -r` and `tar x` do.
 //!
-//! The caller gets a read-only descriptor with a number whose `write` the filter sends here. Each
-//! write is judged with all that came before, and the guard carries it out. Under any other number
-//! the descriptor cannot write at all.
+//! The caller gets no descriptor, but a number that the filter sends here with each call on it. Each
+//! write is judged with all that came before, and the guard carries it out.
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use config_translator::policy::git::MAX_CONFIG_BYTES;
-use rustix::fs::{Mode, OFlags, Stat, fstat, openat};
+use rustix::fs::{Mode, OFlags, Stat, Timespec, Timestamps, fstat, openat};
 use rustix::io::{Errno, Result};
-use srt_sys::seccomp::AddFdOptions;
 
 use super::git::{Judged, content};
 use crate::lookup::{Entry, same_file};
-use crate::procfs::path_to;
-use crate::request::{Reply, Request};
 
-/// High enough to be free, and below the usual limit. Its length is a power of two.
-pub const MEDIATED_FDS: Range<u32> = 1008..1024;
-/// The guard does not hear of `close`, so the oldest is dropped.
+use crate::request::{DONE, Reply, Request};
+
+/// Above every descriptor under the kernel's default `fs.nr_open`, and low enough for a program that
+/// keeps a table by number. Its length is a power of two.
+pub const MEDIATED_FDS: Range<u32> = 1 << 20..(1 << 20) + 1024;
+/// The calls on such a number that are served, beside those that change attributes.
+pub const MEDIATED_CALLS: &str =
+    "write writev close fstat newfstatat statx fsync fdatasync fcntl lseek utimensat";
+/// A process may end without `close`, so the oldest is dropped.
 const MAX_MEDIATED: usize = 32;
 /// For the content of all mediated writes together.
 const MAX_BYTES: usize = MAX_CONFIG_BYTES;
 const MAX_PIECES: usize = 1024;
 
 pub struct MediatedWrite {
+    number: i32,
     file: File,
     status: Stat,
     path: PathBuf,
@@ -58,14 +61,9 @@ impl Request<'_> {
         mode: Option<Mode>,
         flags: OFlags,
     ) -> Result<Reply> {
-        let is_free = |slot: &u32| {
-            self.state
-                .procfs
-                .handle(self.caller, slot.cast_signed())
-                .err()
-                == Some(Errno::BADF)
-        };
-        let number = Some(MEDIATED_FDS.clone().find(is_free).ok_or(Errno::MFILE)?);
+        let files = &mut self.state.files;
+        files.mediated_opens = (files.mediated_opens + 1) % (MEDIATED_FDS.end - MEDIATED_FDS.start);
+        let number = (MEDIATED_FDS.start + files.mediated_opens).cast_signed();
         let making = mode.map_or(OFlags::empty(), |_| OFlags::CREATE | OFlags::EXCL);
         let ours = making | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         self.confirm_with_umask()?;
@@ -79,13 +77,14 @@ impl Request<'_> {
             self.note_made(entry);
         }
         let old = content(file.as_fd())?;
-        let reader = rustix::fs::open(path_to(file.as_fd()), OFlags::CLOEXEC, Mode::empty())?;
+
         let new = if flags.contains(OFlags::APPEND) {
             old.clone()
         } else {
             Vec::new()
         };
         let write = MediatedWrite {
+            number,
             status: fstat(&file)?,
             file: file.into(),
             path: entry.path.clone(),
@@ -94,30 +93,95 @@ impl Request<'_> {
             new,
         };
         keep(&mut self.state.files.mediated_writes, write);
-        Ok(Reply::File(
-            reader,
-            AddFdOptions {
-                close_on_exec: flags.contains(OFlags::CLOEXEC),
-                number,
-            },
-        ))
+        self.given += 1;
+        Ok(Reply::Value(number.into()))
     }
 
-    pub(crate) fn write_mediated(
+    fn mediated_at(&self, fd: i32) -> Option<usize> {
+        let index = self
+            .state
+            .files
+            .mediated_writes
+            .iter()
+            .position(|write| write.number == fd)?;
+        self.state
+            .procfs
+            .handle(self.caller, fd)
+            .is_err()
+            .then_some(index)
+    }
+
+    /// The file that the number `fd` stands for.
+    pub(super) fn mediated_file(&self, fd: i32) -> Option<OwnedFd> {
+        let write = &self.state.files.mediated_writes[self.mediated_at(fd)?];
+        Some(write.file.try_clone().ok()?.into())
+    }
+
+    /// One of [`MEDIATED_CALLS`].
+    pub(crate) fn serve_mediated(
         &mut self,
-        fd: i32,
+        name: &str,
+        [fd, a, b, c, d, _]: [u64; 6],
+    ) -> Result<Reply> {
+        let Some(index) = self.mediated_at(crate::calls::low(fd).cast_signed()) else {
+            return Ok(Reply::Resume);
+        };
+        let write = &self.state.files.mediated_writes[index];
+        let (file, end) = (&write.file, write.new.len() as u64);
+        let is_itself = || a == 0 || self.caller.read(a, 1) == Ok(vec![0]);
+        match name {
+            "write" | "writev" => self.write_mediated(index, a, b, name == "writev"),
+            "close" => Ok(self.state.files.mediated_writes.remove(index)).map(|_| DONE),
+            "fsync" | "fdatasync" => rustix::fs::fsync(file).map(|()| DONE),
+            "fstat" => self.write_back(a, |_| srt_sys::descriptor::raw_stat(file.as_fd())),
+            "newfstatat" | "fstatat" if is_itself() => {
+                self.write_back(b, |_| srt_sys::descriptor::raw_stat(file.as_fd()))
+            }
+            "statx" if is_itself() => self.write_back(d, |_| {
+                srt_sys::descriptor::raw_statx(file.as_fd(), crate::calls::low(c))
+            }),
+            "fcntl" => match crate::calls::low(a).cast_signed() {
+                libc::F_GETFD => Ok(Reply::Value(libc::FD_CLOEXEC.into())),
+                libc::F_GETFL => Ok(Reply::Value(libc::O_WRONLY.into())),
+                libc::F_SETFD | libc::F_SETFL => Ok(DONE),
+                _ => Err(Errno::INVAL),
+            },
+            // Each write appends, so the end is the only place to be.
+            "lseek" if a == if b == 0 { end } else { 0 } => Ok(Reply::Value(end.cast_signed())),
+            "lseek" => Err(Errno::SPIPE),
+            "utimensat" if a == 0 => {
+                let bytes = (b != 0).then(|| self.caller.read(b, 32)).transpose()?;
+                let now = Timespec {
+                    tv_sec: 0,
+                    tv_nsec: rustix::fs::UTIME_NOW,
+                };
+                let [last_access, last_modification] = [0, 2].map(|at| {
+                    bytes.as_ref().map_or(now, |bytes| {
+                        let [tv_sec, tv_nsec] =
+                            [at, at + 1].map(|at| i64::from_ne_bytes(bytes.as_chunks().0[at]));
+                        Timespec { tv_sec, tv_nsec }
+                    })
+                });
+                rustix::fs::futimens(
+                    file,
+                    &Timestamps {
+                        last_access,
+                        last_modification,
+                    },
+                )
+                .map(|()| DONE)
+            }
+            _ => Ok(Reply::Resume),
+        }
+    }
+
+    fn write_mediated(
+        &mut self,
+        index: usize,
         data: u64,
         count: u64,
         gathers: bool,
     ) -> Result<Reply> {
-        let status = self.state.procfs.handle(self.caller, fd).and_then(fstat);
-        let mut mediated_writes = self.state.files.mediated_writes.iter();
-        let Some(index) = status
-            .ok()
-            .and_then(|status| mediated_writes.position(|write| same_file(&write.status, &status)))
-        else {
-            return Ok(Reply::Resume);
-        };
         let write = &self.state.files.mediated_writes[index];
         let mut new = write.new.clone();
         for (address, length) in self.pieces(data, count, gathers)? {

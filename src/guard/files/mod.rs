@@ -24,10 +24,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use config_translator::policy::files::{Change, UNLISTED, protected_name};
-use config_translator::policy::git::{Host, is_dot_git};
+use config_translator::policy::git::{Host, REPOSITORY, is_dot_git, repository_of};
 use config_translator::policy::{Rule, Verdict};
 use git::Judged;
-pub use mediated::MEDIATED_FDS;
+pub use mediated::{MEDIATED_CALLS, MEDIATED_FDS};
 pub use open::Opening;
 use recording::Keep;
 pub use recording::Recording;
@@ -53,6 +53,7 @@ pub struct FileState {
     /// How many files and folders it has made at or in those names.
     made_in_all: usize,
     mediated_writes: Vec<mediated::MediatedWrite>,
+    mediated_opens: u32,
     watcher: RefCell<watcher::Watcher>,
     /// The root without the mounts that hide paths, and a path that leads to it.
     unmasked: Option<(OwnedFd, PathBuf)>,
@@ -151,9 +152,35 @@ impl Request<'_> {
             .as_encoded_bytes()
             .starts_with(b"/tmp/hsperfdata_")
         {
-            self.report(Operation::FileWrite, path, &Verdict::deny(rule));
+            self.report(
+                Operation::FileWrite,
+                path,
+                &Verdict::deny(self.narrowest(path, rule)),
+            );
         }
         errno
+    }
+
+    /// One setting opens all of the repository that the workspace belongs to.
+    fn narrowest(&self, path: &Path, rule: Rule) -> Rule {
+        let names = self
+            .domain
+            .policy
+            .files
+            .layers()
+            .last()
+            .and_then(|layer| layer.names.as_ref());
+        let is_gits = rule == UNLISTED
+            && path
+                .iter()
+                .any(|name| name.as_encoded_bytes().ends_with(b".git"));
+        let repository = names
+            .filter(|_| is_gits)
+            .and_then(|names| repository_of(&names.cwd).ok()?);
+        match repository.is_some_and(|repository| path.starts_with(repository)) {
+            true => REPOSITORY,
+            false => rule,
+        }
     }
 
     /// Judges a change to the name `entry`. If the file's content has to be judged too, says how.

@@ -13,7 +13,7 @@ use srt_sys::seccomp::AddFdOptions;
 use super::copy::Content;
 use super::{Change, Keep};
 use crate::calls::At;
-use crate::lookup::{End, Entry, FOLDER, Object, kind, split};
+use crate::lookup::{End, Entry, FOLDER, Object, kind, same_file, split};
 use crate::parked::Wait;
 use crate::procfs::{HANDLE, path_to};
 use crate::request::{Reply, Request};
@@ -47,8 +47,15 @@ impl Opening {
                 Ok(Reply::Resume)
             };
         }
-        let flags =
+        let empties = self.flags.contains(OFlags::TRUNC)
+            && !may_truncate_unseen(self.flags)
+            && !self.flags.contains(OFlags::APPEND)
+            && kind(&rustix::fs::fstat(&self.handle)?) == FileType::RegularFile;
+        let mut flags =
             self.flags.difference(OFlags::NOFOLLOW | OFlags::CREATE) | OFlags::NONBLOCK | OURS;
+        if empties {
+            flags.remove(OFlags::TRUNC);
+        }
         let waits = !self.flags.contains(OFlags::NONBLOCK);
         let is_fifo =
             || rustix::fs::fstat(&self.handle).is_ok_and(|status| kind(&status) == FileType::Fifo);
@@ -58,7 +65,12 @@ impl Opening {
             opened => {
                 let opened = opened?;
                 fcntl_setfl(&opened, self.flags)?;
-                Ok(file(opened, self.flags))
+                let options = AddFdOptions::new(self.flags.contains(OFlags::CLOEXEC));
+                Ok(if empties {
+                    Reply::Emptied(opened, options)
+                } else {
+                    Reply::File(opened, options)
+                })
             }
         }
     }
@@ -194,8 +206,27 @@ impl Request<'_> {
             flags | OFlags::NOFOLLOW | OURS,
             mode,
         )?;
+        let options = AddFdOptions::new(flags.contains(OFlags::CLOEXEC));
+        let number = self
+            .listener
+            .give(self.id, opened.as_fd(), options)
+            .inspect_err(|errno| {
+                // The kernel would have found that out before it made the file.
+                let is_ours = || {
+                    entry
+                        .status()
+                        .ok()
+                        .flatten()
+                        .zip(rustix::fs::fstat(&opened).ok())
+                        .is_some_and(|(named, own)| same_file(&named, &own) && own.st_size == 0)
+                };
+                if *errno == Errno::MFILE && is_ours() {
+                    let _ = rustix::fs::unlinkat(&entry.folder, &entry.name, AtFlags::empty());
+                }
+            })?;
+        self.given += u32::from(flags.intersects(OFlags::RWMODE));
         self.note_made(&entry);
-        Ok(file(opened, flags))
+        Ok(Reply::Value(number.into()))
     }
 
     /// Reopening a descriptor, as `/dev/stdout` does. Landlock has a rule for writable stdio.

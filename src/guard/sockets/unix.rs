@@ -6,7 +6,7 @@ use std::path::Path;
 
 use config_translator::policy::files::key::SOCKETS;
 use config_translator::policy::{Rule, Verdict};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat2};
+use rustix::fs::{AtFlags, FileType, Mode, ResolveFlags, Stat, fstat, openat2};
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use srt_protocol::control;
@@ -62,40 +62,22 @@ impl Request<'_> {
         let (_, flags) = type_and_flags(kind);
         // A descriptor cannot be taken back, so a bad address is found first.
         self.caller.read(into, size_of::<[i32; 2]>())?;
-        let memory =
-            match self
-                .state
-                .procfs
-                .entry(self.caller, "mem", OFlags::WRONLY | OFlags::CLOEXEC)
-            {
-                // An undumpable caller's is closed. Only among the sandbox's own processes is it harmless
-                // that a thread id can pass to another.
-                Err(_) if !self.state.calls.shares_namespaces => None,
-                opened => Some(opened?),
+        self.write_back(into, |request| {
+            let (a, b) = socketpair(
+                AddressFamily::UNIX,
+                SocketType::SEQPACKET,
+                flags | SocketFlags::CLOEXEC,
+                None,
+            )?;
+            let options = AddFdOptions::new(flags.contains(SocketFlags::CLOEXEC));
+            let give = |socket: OwnedFd| {
+                request
+                    .listener
+                    .give(request.id, socket.as_fd(), options)
+                    .map(i32::to_ne_bytes)
             };
-        let (a, b) = socketpair(
-            AddressFamily::UNIX,
-            SocketType::SEQPACKET,
-            flags | SocketFlags::CLOEXEC,
-            None,
-        )?;
-        let options = AddFdOptions::new(flags.contains(SocketFlags::CLOEXEC));
-        let give = |socket: OwnedFd| {
-            self.listener
-                .give(self.id, socket.as_fd(), options)
-                .map(i32::to_ne_bytes)
-        };
-        // Giving shows that the caller still waits, and so that `memory` is its own.
-        let numbers = [give(a)?, give(b)?].concat();
-        let written = match memory {
-            Some(memory) => rustix::io::pwrite(memory, &numbers, into),
-            None => srt_sys::process::write_memory(self.caller.thread, into, &numbers),
-        };
-        if written == Ok(numbers.len()) {
-            Ok(DONE)
-        } else {
-            Err(Errno::FAULT)
-        }
+            Ok([give(a)?, give(b)?].concat())
+        })
     }
 
     pub(super) fn connect_unix(&mut self, socket: OwnedFd, raw: Vec<u8>) -> Result<Reply> {

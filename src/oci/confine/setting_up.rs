@@ -184,6 +184,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         refuses_writes: calls.writes,
         scopes_signals: false,
         host_devices: None,
+        confines_sockets: calls.confines_datagrams,
         has_stdio: true,
     };
     let ruleset = landlock::workload_ruleset(&options)?.context("Landlock is off")?;

@@ -44,6 +44,11 @@ impl Fix {
             "network.allowedDomains" => "connect",
             _ => return None,
         };
+        let target = if access == "connect" {
+            &self.value
+        } else {
+            target
+        };
         let name = container.into_iter().flat_map(|id| ["--name", id]);
         // What is escaped for the terminal would no longer be the same name.
         let is_plain = !target.starts_with('-') && super::printable(target) == target;
@@ -92,6 +97,9 @@ impl Fix {
             }
             // The other entries are folders that lead to protected names.
             (PROTECTED_NAME, Some(name)) if !name.starts_with('/') => (Add, UNPROTECT, name),
+            (git::REMOTE, Some(host)) => (Add, "network.allowedDomains", host),
+            ("askTimeout", _) => (Set, key, "\"10m\""),
+            _ if key == git::REPOSITORY.key => (Set, key, "true"),
             _ if key == git::HOOKS.key => (Add, UNPROTECT, ".git/hooks"),
             _ if key == git::CONFIG.key => (Set, "filesystem.allowGitConfig", "true"),
             _ => return None,

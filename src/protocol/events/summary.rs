@@ -33,6 +33,16 @@ impl Summary {
         }
     }
 
+    /// With its heading, for a command that has ended with `status`.
+    pub fn told(&self, status: u8) -> String {
+        let heading = if status == 0 {
+            "the command succeeded, though the sandbox refused"
+        } else {
+            "the sandbox refused"
+        };
+        format!("srt: {heading}:\n{self}")
+    }
+
     pub fn is_empty(&self) -> bool {
         self.shown.is_empty() && self.others == 0
     }

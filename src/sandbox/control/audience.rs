@@ -15,6 +15,7 @@ pub struct Audience {
     own: Recorder,
     clients: Mutex<Vec<Subscriber>>,
     keys: AtomicU64,
+    pub(super) revoked: Mutex<std::collections::HashSet<String>>,
 }
 
 struct Subscriber {
@@ -44,6 +45,7 @@ impl Audience {
             own,
             clients: Mutex::default(),
             keys: AtomicU64::new(0),
+            revoked: Mutex::default(),
         }
     }
 
@@ -73,7 +75,13 @@ impl Audience {
         gone.inspect(|client| client.recorder.finish(0));
     }
 
-    pub(super) fn record(&self, act: AuditRecord) {
+    pub(super) fn record(&self, mut act: AuditRecord) {
+        // A host is revoked by adding it to that list, though the settings do not have it there.
+        if let ("network.deniedDomains", Some(entry)) = (&*act.rule.0, &act.rule.1)
+            && lock(&self.revoked).contains(entry)
+        {
+            act.rule.0 = config_translator::policy::files::REVOKED.to_owned();
+        }
         let clients = lock(&self.clients);
         let origin = clients
             .iter()

@@ -286,6 +286,9 @@ impl Session {
     pub(super) fn decide(&self, grant: &Grant, is_allowed: bool) -> Result<()> {
         let rules = &self.backend()?.rules;
         let grant = rules.change(grant, is_allowed)?;
+        if grant.access == Access::Connect && !is_allowed {
+            lock(&self.audience.revoked).insert(grant.target.clone());
+        }
         let operation = if is_allowed {
             Operation::Grant
         } else {

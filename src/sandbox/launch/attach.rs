@@ -76,8 +76,8 @@ pub fn run(
             super::notices::held(&held, &std::env::current_dir().unwrap_or_default())
         );
     }
-    if !is_quiet && exit.status != 0 && !summary.is_empty() {
-        eprint!("srt: the sandbox refused:\n{summary}");
+    if !is_quiet && !summary.is_empty() {
+        eprint!("{}", summary.told(exit.status));
     }
     if exit.status == status::of_signal(libc::SIGINT) && terminal::is_interactive() {
         signals.suffer(Signal::SIGINT);

@@ -126,6 +126,7 @@ fn start<'a>(
         refuses_writes: job.calls.writes && job.level != Level::Unguarded,
         scopes_signals: landlock::scopes_signals(),
         host_devices: (!job.level.has_namespaces()).then(|| host_devices(job)),
+        confines_sockets: job.calls.confines_datagrams && job.level != Level::Unguarded,
         has_stdio: !job.command.is_empty(),
     })?;
     privileges::keep_only(privileges::kept(&job.spec) | GUARDS_OWN)?;
@@ -260,6 +261,8 @@ fn build_namespaces(
         Some(theirs),
     )?;
 
+    // The mounts hide the store.
+    let has_copies = job.held.as_ref().map(|store| store.stamp().is_some());
     let files = &job.plan.policy.files;
     let unmasked = (files.hides()
         || files.asks()
@@ -281,10 +284,7 @@ fn build_namespaces(
         },
     )?;
     watcher::hand_over(&to_watcher, own, overrides_modes, None)?;
-    let keeper = job
-        .held
-        .as_ref()
-        .map(|store| Keeper::new(to_watcher, store.stamp().is_some()));
+    let keeper = has_copies.map(|has_copies| Keeper::new(to_watcher, has_copies));
     Ok((relay, unmasked, keeper.transpose()?))
 }
 

@@ -4,6 +4,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -34,6 +35,9 @@ pub struct Rules(RulesetCreated, Rights);
 impl Rules {
     pub fn new(handled: Rights, scopes_signals: bool) -> Result<Self> {
         let mut ruleset = Ruleset::default().handle_access(handled)?;
+        if handled.contains(AccessFs::ResolveUnix) {
+            ruleset = ruleset.scope(Scope::AbstractUnixSocket)?;
+        }
         if scopes_signals {
             ruleset = ruleset.scope(Scope::Signal)?;
         }
@@ -61,7 +65,7 @@ impl Rules {
             & if is_folder {
                 Rights::all()
             } else {
-                AccessFs::from_file(ABI::V3)
+                AccessFs::from_file(ABI::V9)
             };
         if !rights.is_empty() {
             (&mut self.0).add_rule(PathBeneath::new(fd, rights))?;
@@ -85,6 +89,8 @@ pub struct LandlockOptions<'a> {
     pub scopes_signals: bool,
     /// Without mounts of its own: the devices that it may open. The rules then also hide paths.
     pub host_devices: Option<Vec<PathBuf>>,
+    /// Only the guard reaches a Unix socket that was made outside.
+    pub confines_sockets: bool,
     /// The workload gets this process's standard descriptors.
     pub has_stdio: bool,
 }
@@ -107,10 +113,25 @@ pub fn workload_ruleset(options: &LandlockOptions<'_>) -> Result<Option<OwnedFd>
     } else {
         AccessFs::MakeBlock | AccessFs::Refer
     };
-    let mut rules = Rules::new(
-        if hides { changes | READ } else { changes },
-        options.scopes_signals,
-    )?;
+    let mut handled = if hides { changes | READ } else { changes };
+    handled.set(AccessFs::ResolveUnix, options.confines_sockets);
+    let mut rules = Rules::new(handled, options.scopes_signals)?;
+    // So that a datagram can name a listed socket, as `logger` does.
+    let listed = options
+        .files
+        .layers()
+        .iter()
+        .flat_map(|layer| &layer.sockets)
+        .flat_map(|sockets| sockets.literals());
+    for (socket, _) in listed.filter(|_| options.confines_sockets) {
+        if socket
+            .symlink_metadata()
+            .is_ok_and(|status| status.file_type().is_socket())
+            && options.files.may_connect_unix(socket).allowed
+        {
+            rules.grant(socket, AccessFs::ResolveUnix.into())?;
+        }
+    }
     if !options.refuses_writes {
         rules.grant("/", AccessFs::Refer.into())?;
     }

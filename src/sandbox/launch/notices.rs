@@ -1,5 +1,8 @@
 //! What init is told, and what it tells the sidecar.
 
+use std::ffi::OsString;
+
+use config_translator::policy::environment::EnvironmentPolicy;
 use config_translator::policy::files::PathChange;
 use serde::{Deserialize, Serialize};
 use srt_sys::link::Failure;
@@ -70,4 +73,27 @@ pub fn held(files: &[Name], workspace: &std::path::Path) -> String {
         "held back from the host: {}; review with `srt-runtime held show`",
         names.join(", ")
     )
+}
+
+/// Names the variables of `given` that the rules kept from the workload, which may be why it failed.
+pub fn withheld(
+    given: &[(OsString, OsString)],
+    kept: &[(OsString, OsString)],
+    policy: &EnvironmentPolicy,
+) -> Option<String> {
+    const MOST: usize = 8;
+    let names = given.iter().map(|(name, _)| name).filter(|name| {
+        !policy.admits(&name.to_string_lossy()) && kept.iter().all(|(own, _)| own != *name)
+    });
+    let mut names =
+        Vec::from_iter(names.map(|name| srt_protocol::events::printable(&name.to_string_lossy())));
+    names.sort();
+    let more = names.split_off(names.len().min(MOST)).len();
+    names.extend((more > 0).then(|| format!("and {more} more")));
+    (!names.is_empty()).then(|| {
+        format!(
+            "the settings withheld these variables: {}",
+            names.join(", ")
+        )
+    })
 }

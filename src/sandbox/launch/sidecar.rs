@@ -232,6 +232,11 @@ impl Sidecar {
         };
         let ended = self.watch(&mut supervisor, &mut running, signals);
         let run = running.run;
+        let withheld = super::notices::withheld(
+            &run_options.environment,
+            &self.job.plan.prepared.environment,
+            &self.job.plan.policy.environment,
+        );
         let was_killed = self.limits.as_ref().is_some_and(Limits::killed_for_memory);
         let (was_interrupted, timed_out, is_lasting) = (
             self.was_interrupted,
@@ -261,6 +266,11 @@ impl Sidecar {
                 run,
             },
         );
+        if let Some(text) =
+            withheld.filter(|_| (1..124).contains(&status) && run_options.recorder.summarises())
+        {
+            eprintln!("srt: {text}");
+        }
         if was_interrupted && status == status::of_signal(libc::SIGINT) {
             signals.suffer(Signal::SIGINT);
         }

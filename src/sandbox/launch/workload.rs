@@ -92,7 +92,7 @@ fn confine(start: &WorkloadStart<'_>) -> Result<()> {
         start
             .sidecar
             .send(&ToSidecar::Guarded, &[proxy.as_fd(), events.as_fd()])?;
-        if !job.calls.all_unix_sockets {
+        if !job.calls.all_unix_sockets && !job.calls.confines_datagrams {
             srt_guard::nested::refuse_datagrams()?;
         }
     }

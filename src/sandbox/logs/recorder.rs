@@ -24,7 +24,7 @@ struct Parts {
 
 impl Recorder {
     /// Records the acts of `command`, which is what `ignoreViolations` of `settings` is matched
-    /// against. With `summary`, a failed run ends with its refusals on stderr.
+    /// against. With `summary`, a run ends with its refusals on stderr.
     pub fn new(settings: &Settings, command: &str, logs: Vec<Log>, summary: bool) -> Self {
         let home = std::env::var_os("HOME").map(PathBuf::from);
         Self(Arc::new(Parts {
@@ -40,7 +40,7 @@ impl Recorder {
         scopes.max_by_key(|scope| *scope == Scope::Audit)
     }
 
-    /// Whether a failed run ends with its refusals.
+    /// Whether a run ends with its refusals.
     pub fn summarises(&self) -> bool {
         self.0.summary.is_some()
     }
@@ -55,14 +55,15 @@ impl Recorder {
         self.0.record(act)
     }
 
-    /// Completes the logs, and explains a run that ended with `status` other than 0.
+    /// Completes the logs, and lists the refusals. A command that ends with `status` 0 may still have left
+    /// something undone.
     pub fn finish(&self, status: u8) {
         let lost = self.0.logs.iter().filter_map(|log| log.close().err());
         let mut text: String = lost.map(|problem| format!("srt: {problem}\n")).collect();
-        if let Some(summary) = self.0.summary.as_ref().filter(|_| status != 0) {
+        if let Some(summary) = &self.0.summary {
             let summary = summary.lock().unwrap_or_else(PoisonError::into_inner);
             if !summary.is_empty() {
-                text += &format!("srt: the sandbox refused:\n{summary}");
+                text += &summary.told(status);
             }
         }
         // With stderr closed there is nobody to tell.
@@ -85,7 +86,8 @@ impl Parts {
                 log.push(act.clone());
             }
         }
-        if let Some(summary) = self.summary.as_ref().filter(|_| is_refusal) {
+        let has_expired = act.rule.0 == "askTimeout";
+        if let Some(summary) = self.summary.as_ref().filter(|_| is_refusal || has_expired) {
             let mut summary = summary.lock().unwrap_or_else(PoisonError::into_inner);
             summary.add(Event::new(act));
         }

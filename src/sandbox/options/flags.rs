@@ -57,7 +57,7 @@ pub struct Flags {
     /// Append each refusal, changed file, program and connection to FILE
     #[arg(long, value_name = "FILE")]
     pub(super) audit: Option<PathBuf>,
-    /// Do not list the refusals when the command fails
+    /// Do not list what was refused or held
     #[arg(short, long)]
     pub quiet: bool,
     /// Read new network rules from descriptor N: whole settings, one JSON object a line

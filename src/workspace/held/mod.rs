@@ -9,6 +9,7 @@
 //!     made/        the protected files that runs have made
 //! ```
 
+mod excludes;
 mod made;
 mod place;
 mod review;
@@ -284,15 +285,25 @@ impl Held {
     }
 
     pub fn save(&mut self) -> io::Result<()> {
+        let text = if self.index.roots.is_empty() {
+            Vec::new()
+        } else {
+            serde_json::to_vec(&self.index)?
+        };
+        if text == self.saved {
+            return Ok(());
+        }
+        let removed = self
+            .roots()
+            .filter(|root| root.is_removed && root.is_on_host());
+        // Without it git merely shows the file as untracked.
+        let _ = excludes::update(&self.index.workspace.0, removed.map(Root::path));
         let index = Place::at(&self.folder.join(INDEX))?;
-        if self.index.roots.is_empty() {
-            return Ok(index.unlink()?);
+        match text.is_empty() {
+            true => index.unlink()?,
+            false => index.replace(|draft| io::Write::write_all(&mut draft.make_file()?, &text))?,
         }
-        let text = serde_json::to_vec(&self.index)?;
-        if text != self.saved {
-            index.replace(|draft| io::Write::write_all(&mut draft.make_file()?, &text))?;
-            self.saved = text;
-        }
+        self.saved = text;
         Ok(())
     }
 }

@@ -195,7 +195,7 @@ impl Layer {
         let mut writes = place_all(&files.allow_write, key::ALLOW_WRITE, context)?;
         writes.retain(|placed| !is_kernels(&placed.at.path));
         if settings.git.allow_repository {
-            let rule = Rule::bare("git.allowRepository");
+            let rule = git::REPOSITORY;
             match git::repository_of(&resolve(&context.cwd).path) {
                 Ok(folder) => writes.extend(folder.map(|folder| Placed::literal(&folder, rule))),
                 Err(problem) => self

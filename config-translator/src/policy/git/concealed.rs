@@ -22,7 +22,7 @@ pub struct Concealment {
 }
 
 /// A pattern that matches just `path`, from the top of the repository.
-fn pattern(path: &Path) -> Vec<u8> {
+pub fn pattern(path: &Path) -> Vec<u8> {
     let escape = |&byte: &u8| match byte {
         b'*' | b'?' | b'[' | b'\\' => vec![b'\\', byte],
         // A blank ends an attribute's pattern, and the others a key in `GIT_CONFIG_PARAMETERS`.

@@ -16,7 +16,7 @@ mod url;
 use std::path::Path;
 
 pub use cache::{PathCache, weight};
-pub use concealed::Concealment;
+pub use concealed::{Concealment, pattern};
 pub use config::{Entry, MAX_CONFIG_BYTES, parse};
 pub use edit::{Needs, judge_change};
 pub use environment::GitEnvironment;
@@ -88,3 +88,8 @@ impl Part {
 pub fn is_dot_git(path: &Path) -> bool {
     path.file_name().is_some_and(|name| fold(name) == ".git")
 }
+
+/// Refuses a write to the workspace's repository, where that lies outside it.
+pub const REPOSITORY: super::Rule = super::Rule::bare("git.allowRepository");
+/// The key of the rule that refuses a remote on a host that may not be reached. Its entry is the host.
+pub const REMOTE: &str = "git remote";

@@ -29,7 +29,7 @@ impl Request<'_> {
     ) -> Result<()> {
         let fault = self.fault(path, judged, (old, new), is_old)?;
         fault.map_or(Ok(()), |key| {
-            Err(self.refuse(path, Rule::entry(CONFIG.key, key)))
+            Err(self.refuse(path, config_rule(key, old, new)))
         })
     }
 
@@ -173,6 +173,17 @@ impl Request<'_> {
         )?;
         replace(entry.folder.as_fd(), &entry.name, &new, source)
     }
+}
+
+/// The rule that refuses `key`. If that is a remote's URL, it is the host that is at fault.
+pub(in crate::files) fn config_rule(key: String, old: &[u8], new: &[u8]) -> Rule {
+    let hosts = git::judge_change(old, new, Scope::Any)
+        .into_iter()
+        .flat_map(|needs| needs.hosts);
+    let host = hosts.into_iter().find(|(own, ..)| *own == key);
+    host.map_or(Rule::entry(CONFIG.key, key), |(_, host, _)| {
+        Rule::entry(git::REMOTE, host.to_string())
+    })
 }
 
 pub(in crate::files) fn content(file: BorrowedFd<'_>) -> Result<Vec<u8>> {

@@ -6,5 +6,5 @@ mod pointers;
 mod submodules;
 
 pub(super) use config_translator::policy::git::Judged;
-pub(super) use content::content;
+pub(super) use content::{config_rule, content};
 pub(super) use submodules::is_symlink_probe;

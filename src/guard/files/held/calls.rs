@@ -212,9 +212,7 @@ impl Request<'_> {
                 .inspect(|folder| _ = unlinkat(folder, &entry.name, flags));
             return Ok(DONE);
         }
-        if copy.is_removed && !on_host {
-            return Err(Errno::NOENT);
-        }
+
         if is_folder
             && names(copy.open("".as_ref(), OFlags::DIRECTORY | OFlags::CLOEXEC)?)?
                 .next()

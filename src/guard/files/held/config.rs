@@ -13,7 +13,7 @@ use srt_workspace::history::Name;
 
 use super::ToKeeper;
 use crate::files::Keep;
-use crate::files::git::content;
+use crate::files::git::{config_rule, content};
 use crate::lookup::{Entry, Object};
 use crate::procfs::HANDLE;
 use crate::request::Request;
@@ -63,7 +63,7 @@ impl Request<'_> {
         if let Some(key) = &own {
             self.unreported.set(Some((
                 to.path.clone(),
-                config_translator::policy::Rule::entry(git::CONFIG.key, key.as_str()),
+                config_rule(key.clone(), &seen, &whole),
             )));
         }
         let is_free = self
