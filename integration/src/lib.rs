@@ -16,6 +16,6 @@ mod trial;
 pub use lasting::Lasting;
 pub use loopback::echo_server;
 pub use page::blocks;
-pub use run::{Outcome, Run, binary, eventually, require};
+pub use run::{Outcome, Run, binary, eventually, require, tools};
 pub use scene::{Scene, User, each_user};
 pub use trial::{Talk, descendants, is_alive};

@@ -109,3 +109,10 @@ impl Run for Command {
         }
     }
 }
+
+/// Where `hack/tools.sh` puts the programs that are not on `SRT_TEST_PATH`.
+pub fn tools(folder: &str) -> PathBuf {
+    let path = PathBuf::from(std::env::var_os("SRT_TEST_PATH").unwrap_or_default());
+    let cache = path.ancestors().nth(2).unwrap_or("/absent".as_ref());
+    cache.join(folder)
+}

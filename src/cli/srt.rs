@@ -12,6 +12,8 @@ use srt_sandbox::launch::run;
 use srt_sandbox::macos::run;
 use srt_sandbox::options::{FAILURE, Flags};
 
+use super::agent;
+
 /// Run a command in a sandbox that limits what it may read, write and reach.
 #[derive(Debug, Parser)]
 #[command(
@@ -29,6 +31,9 @@ struct Arguments {
     /// Run the command in the sandbox of this name, which runs already
     #[arg(long = "in", value_name = "NAME", conflicts_with_all = Flags::OF_CREATION)]
     sandbox: Option<String>,
+    /// Run a coding agent: claude, codex, gemini, opencode or another. The rest of the line goes to it
+    #[arg(long, value_names = ["NAME", "ARGUMENT"], num_args = 1.., allow_hyphen_values = true, conflicts_with_all = ["script", "detach", "idle_timeout", "linked"])]
+    agent: Vec<OsString>,
     /// Say on stderr how the sandbox is built
     #[arg(short, long)]
     debug: bool,
@@ -54,7 +59,15 @@ pub fn main() -> ExitCode {
     if line.get(1).is_some_and(|word| word == "proxy") {
         return super::proxy::main(&line[1..]);
     }
-    let arguments = match Arguments::try_parse_from(&line) {
+    if line.get(1).is_some_and(|word| word == agent::TOOL) {
+        return agent::tool(&line[2..])
+            .inspect_err(|error| eprintln!("srt: {error:#}"))
+            .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
+    let parsed = Arguments::try_parse_from(&line).and_then(|first| {
+        agent::reordered(&line, &first.agent).map_or(Ok(first), Arguments::try_parse_from)
+    });
+    let arguments = match parsed {
         Ok(arguments) => arguments,
         Err(error) => {
             let _ = error.print();
@@ -77,6 +90,13 @@ fn start(arguments: Arguments, is_marked: bool) -> Result<u8> {
     if arguments.debug || std::env::var_os("SRT_DEBUG").is_some_and(|value| !value.is_empty()) {
         let log = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
         log.with_writer(std::io::stderr).without_time().init();
+    }
+    if !arguments.agent.is_empty() {
+        return agent::run(
+            arguments.run_options,
+            &[arguments.agent, arguments.words].concat(),
+            run,
+        );
     }
     let mut words = arguments.words;
     if let Some(script) = arguments.script {

@@ -8,6 +8,7 @@ mod files;
 mod linux;
 mod network;
 mod requests;
+mod ssh;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +20,7 @@ pub use files::{git_config, path_pattern};
 pub use linux::{annotation, registration, socket_address};
 pub use network::{dns_query, host_pattern, hosts_file, socks, tls_hello};
 pub use requests::{http_head, request_path, secret, tunnel};
+pub use ssh::ssh_agent;
 
 /// Folders that no machine has, so that what is on its disk changes nothing.
 fn nowhere() -> Context {

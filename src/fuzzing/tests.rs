@@ -63,6 +63,7 @@ targets!(
     secret,
     settings,
     socks,
+    ssh_agent,
     tls_hello,
     tunnel
 );

@@ -37,6 +37,8 @@ pub struct Calls {
     pub confines_datagrams: bool,
     /// A write that no rule names is put to the owner.
     pub asks_writes: bool,
+    /// Its user namespace has this user and group, and no other.
+    pub sole_ids: Option<[u32; 2]>,
     /// The workload may make user namespaces.
     pub user_namespaces: bool,
 }
@@ -92,7 +94,10 @@ pub fn filter(calls: Calls) -> Program {
         };
         filter
             .add(CHANGES, &[], NOTIFY)
-            .add(MEDIATED_CALLS, &[(0, slots)], NOTIFY);
+            .add(MEDIATED_CALLS, &[(0, slots)], NOTIFY)
+            // After this error a program copies by `write`.
+            .add("sendfile", &[(0, slots)], fail_with(Errno::INVAL))
+            .add("copy_file_range", &[(2, slots)], fail_with(Errno::INVAL));
         // Its flags lie in memory, so it could truncate once it has been let through.
         filter.add(
             "openat2",
@@ -131,6 +136,24 @@ pub fn filter(calls: Calls) -> Program {
     }
     if calls.foreign_group && calls.signals_leak {
         filter.add("kill", &[(0, Test::int(0))], NOTIFY);
+    }
+
+    // The kernel would call any other id invalid, where outside it is forbidden.
+    for (id, kind) in calls.sole_ids.into_iter().flatten().zip(["uid", "gid"]) {
+        for (count, call) in
+            (1..).zip(["set", "setre", "setres"].map(|start| format!("{start}{kind}")))
+        {
+            for choice in 0..1 << count {
+                let tests = (0..count).map(|at| {
+                    (
+                        at,
+                        Test::int(if choice >> at & 1 == 0 { id } else { u32::MAX }),
+                    )
+                });
+                filter.add(&call, &Vec::from_iter(tests), libc::SECCOMP_RET_ALLOW);
+            }
+            filter.add(&call, &[], fail_with(Errno::PERM));
+        }
     }
 
     let sets = (2, Test::Above(0));

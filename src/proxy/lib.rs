@@ -21,6 +21,7 @@ mod review;
 mod rules;
 mod serve;
 pub mod socks;
+pub mod ssh_agent;
 mod stdio;
 mod stream;
 #[cfg(test)]

@@ -55,7 +55,7 @@ impl Provision<'_> {
                 made.map_err(|error| _ = failure.get_or_insert(note(error)))
                     .ok()
             });
-            let source = self.staged_at.unwrap_or(&set).join(cache.tool.name);
+            let source = self.staged_at.unwrap_or(&set).join(&cache.name);
             cache.settle(made.as_ref().map(|status| (source, status)));
         }
         notes.extend(failure);

@@ -6,6 +6,7 @@ pub mod held;
 #[cfg(target_os = "linux")]
 pub mod history;
 pub mod programs;
+mod run_folder;
 pub mod sources;
 mod store;
 mod tree;
@@ -13,5 +14,6 @@ pub mod trust;
 mod warm;
 
 pub use caches::{Provision, pin_pnpm_store, point_tools, recall_caches};
+pub use run_folder::RunFolder;
 pub use store::{Project, cache_context};
 pub use tree::remove as remove_tree;

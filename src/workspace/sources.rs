@@ -70,6 +70,7 @@ pub fn state_root() -> Result<PathBuf> {
 }
 
 /// Settings, and where they came from.
+#[derive(Clone, Debug)]
 pub struct Found {
     pub settings: Settings,
     /// The absolute path of their file, which may be absent.

@@ -156,7 +156,7 @@ fn the_audit_log_has_what_was_allowed_too() {
 }
 
 #[test]
-fn only_a_failed_run_ends_with_its_refusals_and_never_on_stdout() {
+fn a_run_ends_with_its_refusals_and_never_on_stdout() {
     each_user(|scene| {
         let refused = format!("exec 2> /dev/null; echo out; {GET} http://a.test > /dev/null");
         let failed = scene.inside(&format!("{refused}; exit 3"));
@@ -164,7 +164,7 @@ fn only_a_failed_run_ends_with_its_refusals_and_never_on_stdout() {
             .exits(3)
             .says("add \"a.test:80\" to network.allowedDomains");
         assert_eq!(failed.stdout, "out\n");
-        assert_eq!(scene.inside(&refused).exits(0).stderr, "");
+        scene.inside(&refused).exits(0).says("a.test:80");
         let quiet = scene
             .srt()
             .args(["--quiet", "sh", "-c", &format!("{refused}; exit 3")])

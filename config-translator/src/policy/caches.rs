@@ -18,7 +18,8 @@ pub const CACHE_STORE: &str = "cache store";
 /// The built-in rule that keeps the host's own cache as it is.
 pub const HOST_CACHE: &str = "host's cache";
 
-const XDG_FOLDERS: [(&str, &str); 2] = [
+const XDG_FOLDERS: [(&str, &str); 3] = [
+    (".local/state/", "XDG_STATE_HOME"),
     (".cache/", "XDG_CACHE_HOME"),
     (".local/share/", "XDG_DATA_HOME"),
 ];
@@ -52,6 +53,8 @@ impl CacheContext {
 pub struct Cache {
     /// What it is.
     pub tool: &'static ToolCache,
+    /// Its path in a project's store.
+    pub name: String,
     /// The host's own, resolved. With mounts, the project's appears here.
     pub path: PathBuf,
     /// The project's.
@@ -104,15 +107,16 @@ impl Cache {
         };
         Some(match self.made.get() {
             Some(made) if !made.as_ref().is_some_and(is_in_place) => {
-                Verdict::deny(Rule::entry(HOST_CACHE, self.tool.name))
+                Verdict::deny(Rule::entry(HOST_CACHE, self.name.as_str()))
             }
-            _ => Verdict::allow(Rule::entry(PROJECT_CACHE, self.tool.name)),
+            _ => Verdict::allow(Rule::entry(PROJECT_CACHE, self.name.as_str())),
         })
     }
 }
 
 /// Where a tool will look for a cache.
 pub(super) struct Location {
+    pub name: String,
     pub tool: &'static ToolCache,
     pub path: PathBuf,
     /// One of the tool's own variables, or of XDG's, put it there.
@@ -149,24 +153,55 @@ pub(super) fn locate(settings: &Settings, context: &Context) -> Result<Vec<Locat
         });
         Some(Location {
             tool,
+            name: tool.name.to_owned(),
             is_chosen: chosen.is_some(),
             path: chosen.or_else(|| Some(context.home.as_ref()?.join(tool.usual?)))?,
         })
     };
     let tools = settings.presets.iter().flat_map(|preset| preset.caches());
-    Ok(tools.filter_map(one).collect())
+    let listed = per_project(settings).iter().filter_map(|entry| {
+        let path: PathBuf = context
+            .anchor(entry)
+            .map(|(start, rest)| start.join(rest))?
+            .components()
+            .collect();
+        let name = path
+            .to_string_lossy()
+            .replace('%', "%25")
+            .replace('/', "%2F");
+        Some(Location {
+            tool: &ToolCache::LISTED,
+            name: format!("listed/{name}"),
+            path,
+            is_chosen: false,
+        })
+    });
+    Ok(tools.filter_map(one).chain(listed).collect())
+}
+
+fn per_project(settings: &Settings) -> &[String] {
+    settings
+        .filesystem
+        .as_ref()
+        .map_or(&[], |files| &files.per_project)
+}
+
+/// Whether `settings` give the project any cache.
+pub fn has_any(settings: &Settings) -> bool {
+    !settings.presets.is_empty() || !per_project(settings).is_empty()
 }
 
 /// Turns the presets' caches into write roots, for a sandbox that does not see the host's: one in
 /// a container, or inside another sandbox.
 pub fn open_in_place(settings: &mut Settings, context: &Context) -> Result<(), Error> {
-    if settings.presets.is_empty() {
+    if !has_any(settings) {
         return Ok(());
     }
     let found = locate(settings, context)?;
     let paths = found.iter().filter_map(|found| found.path.to_str());
     let files = settings.filesystem.get_or_insert_default();
     files.allow_write.extend(paths.map(PathEntry::literal));
+    files.per_project.clear();
     settings.presets.clear();
     Ok(())
 }

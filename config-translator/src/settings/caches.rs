@@ -53,6 +53,11 @@ const fn folder(name: &'static str, linux: &'static str, mac: &'static str) -> T
     }
 }
 
+impl ToolCache {
+    /// Stands for each folder of `filesystem.perProject`.
+    pub const LISTED: Self = folder("", "", "");
+}
+
 macro_rules! cargo {
     ($name:literal, $kind:ident) => {
         ToolCache {
@@ -104,6 +109,12 @@ const NPM: &[ToolCache] = &[
             "Library/pnpm/store",
         )
     },
+    moved_by!(
+        "pnpm_config_state_dir",
+        "",
+        "pnpm/state",
+        ".local/state/pnpm"
+    ),
     moved_by!("YARN_GLOBAL_FOLDER", "", "yarn-berry", ".yarn/berry"),
     moved_by!("BUN_INSTALL_CACHE_DIR", "", "bun", ".bun/install/cache"),
     moved_by!("COREPACK_HOME", "", "corepack", ".cache/node/corepack"),

@@ -17,6 +17,9 @@ pub struct Environment {
     /// Names or globs that never get in.
     #[serde(skip_serializing_if = "is_default")]
     pub deny: Vec<String>,
+    /// Names that the globs in `deny` do not cover.
+    #[serde(skip_serializing_if = "is_default")]
+    pub except: Vec<String>,
     /// Variables to set.
     #[serde(skip_serializing_if = "is_default")]
     pub set: BTreeMap<String, String>,
@@ -35,12 +38,31 @@ pub struct Credentials {
     /// Put real values into plain HTTP requests too, where anyone on the path can read them.
     #[serde(skip_serializing_if = "is_default")]
     pub allow_plaintext_inject: bool,
+    /// Put them into plain HTTP requests to this machine's loopback.
+    #[serde(skip_serializing_if = "is_default")]
+    pub allow_loopback_inject: bool,
+
+    /// What the command may do with the keys in your ssh agent.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ssh_agent: Option<SshAgent>,
     /// Masked variables that make up one AWS key, where they do not have the usual names.
     #[serde(skip_serializing_if = "is_default")]
     pub aws_pairs: Vec<AwsPair>,
     /// What becomes of AWS requests that the proxy cannot sign again.
     #[serde(skip_serializing_if = "is_default")]
     pub sigv4: Sigv4,
+}
+
+/// What the command may do with the keys in your ssh agent. It can always list them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct SshAgent {
+    /// The hosts that it may log in to, as `known_hosts` names them, each with a port if you like.
+    #[serde(skip_serializing_if = "is_default")]
+    pub hosts: Vec<String>,
+    /// Whether it may sign git's commits and tags.
+    #[serde(skip_serializing_if = "is_default")]
+    pub sign_commits: bool,
 }
 
 /// The masked variables that hold one AWS key.
@@ -115,6 +137,10 @@ pub struct CredentialVariable {
     /// only one host is allowed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub inject_hosts: Option<Vec<String>>,
+    /// Make the placeholder from a hash of the secret, so that it is the same in each run. A secret that can be
+    /// guessed could be found from it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stable: bool,
 }
 
 impl CredentialVariable {

@@ -41,6 +41,9 @@ pub struct Filesystem {
     /// Paths whose changes stay in a private copy until the user accepts them.
     #[serde(skip_serializing_if = "is_default")]
     pub hold: Vec<PathEntry>,
+    /// Folders of which each project has a version of its own, as it has of a preset's caches.
+    #[serde(skip_serializing_if = "is_default")]
+    pub per_project: Vec<String>,
     /// Lets any key of a repository's config change, including those that run programs.
     #[serde(skip_serializing_if = "is_default")]
     pub allow_git_config: bool,

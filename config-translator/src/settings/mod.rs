@@ -26,13 +26,13 @@ pub use amend::{Addition, amend};
 pub use caches::{CacheKind, ToolCache};
 pub use credentials::{
     AwsPair, CredentialFile, CredentialMode, CredentialVariable, Credentials, Encoding,
-    Environment, OnNoMatch, Sigv4, Unsignable,
+    Environment, OnNoMatch, Sigv4, SshAgent, Unsignable,
 };
 pub(crate) use fault::shortened;
 pub use filesystem::{Filesystem, Git, PathEntry};
 pub use network::{AmbiguousTarget, MitmProxy, Network, ParentProxy, Publish, TlsTerminate};
 pub use presets::Preset;
-pub use read::{DEFAULT_FILE, Error, MAX_BYTES, read_file};
+pub use read::{DEFAULT_FILE, Error, MAX_BYTES, parse_as, read_file};
 pub use requests::{RequestGrant, Restriction, YesLasts};
 pub use resources::{HistoryBounds, Resources, parse_duration};
 pub use schema::schema;

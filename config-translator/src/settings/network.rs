@@ -143,6 +143,9 @@ pub struct TlsTerminate {
     /// Hosts whose connections pass unopened.
     #[serde(skip_serializing_if = "is_default")]
     pub exclude_domains: Vec<String>,
+    /// When present, only these hosts' connections are opened.
+    #[serde(skip_serializing_if = "is_default")]
+    pub only_domains: Option<Vec<String>>,
     /// PEM files of more CAs for the command to trust.
     #[serde(skip_serializing_if = "is_default")]
     pub extra_ca_cert_paths: Vec<String>,

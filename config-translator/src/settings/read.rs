@@ -97,6 +97,14 @@ impl Settings {
     }
 }
 
+/// Reads another kind of file that is written as settings are, with the same messages for its faults.
+pub fn parse_as<T: serde::de::DeserializeOwned>(bytes: &[u8], origin: &str) -> Result<T, Error> {
+    let text = decode(bytes, origin)?;
+    let read = syntax_tree(&text)
+        .and_then(|root| inspect(&root, 0).and_then(|()| T::deserialize(Node(&root))));
+    read.map_err(|fault| describe(&fault, &text, origin))
+}
+
 /// The bytes of a settings file, or enough of them to see that there are too many. It may be a
 /// pipe, or a device that never ends.
 pub fn read_file(path: &Path) -> Result<Vec<u8>, Error> {

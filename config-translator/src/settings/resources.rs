@@ -52,6 +52,9 @@ pub struct Resources {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct HistoryBounds {
+    /// Paths whose changes are not recorded, and so are never undone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub exclude: Vec<super::PathEntry>,
     /// Written as for `resources.memory`. The default is "2G".
     #[serde(
         skip_serializing_if = "is_default",

@@ -228,6 +228,16 @@ fn is_variable(name: &str) -> bool {
 
 fn credentials(credentials: &Credentials, network: &Network) -> Checked {
     let can_inject = network.tls_terminate.is_some() || credentials.allow_plaintext_inject;
+    for host in credentials.ssh_agent.iter().flat_map(|agent| &agent.hosts) {
+        require(
+            crate::policy::network::HostName::parse_with_port(host).is_ok(),
+            format_args!("credentials.sshAgent.hosts"),
+            format_args!(
+                "{:?} is not one host, such as \"github.com\"",
+                super::shortened(host)
+            ),
+        )?;
+    }
     let usable = |place: &str, mode: CredentialMode, hosts: Option<&[String]>| {
         require(
             mode == CredentialMode::Deny || can_inject || hosts == Some(&[]),

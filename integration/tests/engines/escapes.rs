@@ -10,9 +10,10 @@ use crate::unconfined;
 fn a_container_cannot_overwrite_the_runtimes_binary() {
     unconfined(|machine| {
         let mut bundle = machine.bundle("one");
-        // The runtime's own program runs inside, and waits at a FIFO for its bundle.
-        machine.sh("mkfifo one/rootfs/workspace/config.json").ok();
-        bundle.spec["process"]["args"] = json!(["/proc/self/exe", "create", "inner"]);
+        // The runtime's own program runs inside, and waits at a FIFO for a reader of its log.
+        machine.sh("mkfifo one/rootfs/workspace/log").ok();
+        bundle.spec["process"]["args"] =
+            json!(["/proc/self/exe", "--log", "log", "create", "inner"]);
         bundle.bind("/usr", "/usr").start("");
         let pid = bundle.state()["pid"].clone();
         let held =

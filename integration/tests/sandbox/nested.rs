@@ -47,18 +47,18 @@ fn file_rules_can_only_narrow() {
 }
 
 #[test]
-fn datagram_sockets_are_refused_even_if_the_outer_sandbox_has_them() {
+fn no_datagram_reaches_the_outer_sandbox_even_if_that_opens_every_socket() {
     each_user(|scene| {
         let open = json!({"network": {"allowAllUnixSockets": true}});
-        let make = format!(
-            "probe call {} {} {} 0",
-            libc::SYS_socket,
-            libc::AF_UNIX,
-            libc::SOCK_DGRAM
-        );
         scene.set(open.clone());
-        nested(scene, &json!({}), &make).fails();
-        nested(scene, &open, &make).ok();
+        let send = |settings: &serde_json::Value| {
+            let script = format!(
+                "import socket, subprocess; s = socket.socket(1, 2); s.bind('\\0a'); exit(subprocess.call(['srt', '--settings-json', '{settings}', 'python3', '-c', r'import socket; socket.socket(1, 2).sendto(b\"x\", \"\\0a\")']))"
+            );
+            scene.srt().args(["python3", "-c", &script]).run()
+        };
+        send(&json!({})).fails();
+        send(&open).ok();
     });
 }
 

@@ -57,9 +57,9 @@ fn git_lfs_pushes_its_content() {
 // git-lfs sets its keys in any order.
 .unstable(&["*/logs/*", "./.git/config"])
         .settings(json!({"filesystem": {"allowWrite": [".", "~/server.git"]}}))
-        .host("git init -q --bare -b main ~/server.git; git init -qb main; git remote add origin file://$HOME/server.git")
-        .step("git lfs install --local; git lfs track '*.bin'; seq 1000 > a.bin; git add -A; git commit -qm one")
-        .step("git push -q -u origin main 2>&-; git lfs ls-files")
+        .host("git init -q --bare -b main ~/server.git")
+        .step("git init -qb main; git remote add origin file://$HOME/server.git; git lfs install --local; git lfs track '*.bin'; seq 1000 > a.bin; git add -A; git commit -qm one")
+        .step("git push -q -u origin main > /dev/null 2>&1; git lfs ls-files")
         .host("find ~/server.git/lfs/objects -type f -exec cksum {} +; git config branch.main.merge")
         .compare();
     if let Some(scene) = scene {

@@ -92,10 +92,10 @@ fn yarn_pip_uv_and_maven_work_from_local_packages() {
         ("yarn", "npm/node_modules/yarn/bin"),
         ("yarn-berry", "npm/node_modules/@yarnpkg/cli-dist/bin"),
     ] {
-        Workflow::new(name).with_tools(folder).needs("yarn").settings(presets()).unstable(&["./.yarn", "./node_modules/.*", "./.pnp.*"])
+        Workflow::new(name).needs("node").variable("Y", integration::tools(folder).join("yarn.js")).settings(presets()).unstable(&["./.yarn", "./node_modules/.*", "./.pnp.*"])
             .variable("YARN_ENABLE_TELEMETRY", "0").variable("YARN_DISABLE_SELF_UPDATE_CHECK", if name == "yarn" { "true" } else { "" })
             .host(package)
-            .step("[ $YARN_DISABLE_SELF_UPDATE_CHECK ] || unset YARN_DISABLE_SELF_UPDATE_CHECK; yarn add lib@file:./lib > /dev/null 2>&1; yarn node -p 'require(\"lib\").n' | grep -x 7")
+            .step("[ $YARN_DISABLE_SELF_UPDATE_CHECK ] || unset YARN_DISABLE_SELF_UPDATE_CHECK; node $Y add lib@file:./lib > /dev/null 2>&1; node $Y node -p 'require(\"lib\").n' | grep -x 7")
             .compare();
     }
     let wheel = r"mkdir -p ~/w/lib-1.dist-info; cd ~/w; echo 'def main(): print(7)' > lib.py; cd lib-1.dist-info; touch RECORD

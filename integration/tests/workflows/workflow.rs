@@ -1,20 +1,13 @@
 //! Running one workflow twice in the same folders, and comparing what came of it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
-use integration::{Outcome, Run, Scene, User, require};
+use integration::{Outcome, Run, Scene, User, require, tools};
 use serde_json::{Value, json};
 
 use crate::known;
-
-/// Where `hack/tools.sh` puts the programs that are not on `SRT_TEST_PATH`.
-pub fn tools(folder: &str) -> PathBuf {
-    let path = PathBuf::from(std::env::var_os("SRT_TEST_PATH").unwrap_or_default());
-    let cache = path.ancestors().nth(2).unwrap_or(Path::new("/absent"));
-    cache.join(folder)
-}
 
 /// A list of shell scripts. Each must succeed outside, and gets a sandbox of its own inside.
 pub struct Workflow {

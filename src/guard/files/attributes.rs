@@ -51,7 +51,21 @@ impl Request<'_> {
         };
         let is_written = opened.is_some_and(|flags| flags.intersects(OFlags::RWMODE))
             && found == FileType::RegularFile;
-        match &object.path {
+        // A cache cannot be moved, but its mode is as free as what is in it.
+        let is_cache = |path: &&std::path::PathBuf| {
+            self.domain
+                .policy
+                .files
+                .caches()
+                .any(|cache| cache.path == **path && cache.replaces(path))
+        };
+        let inside = object
+            .path
+            .as_ref()
+            .filter(|_| found == FileType::Directory)
+            .filter(is_cache)
+            .map(|path| path.join("*"));
+        match inside.as_ref().or(object.path.as_ref()) {
             Some(path) if self.permit(path, change)?.is_some() => return Err(Errno::ACCESS),
             Some(_) => {}
             None if object.status.st_nlink == 0 || is_written || self.is_anonymous(&object) => {}

@@ -76,7 +76,11 @@ impl Request<'_> {
         if mode.is_some() {
             self.note_made(entry);
         }
-        let old = content(file.as_fd())?;
+        let old = if mode.is_some() {
+            Vec::new()
+        } else {
+            content(file.as_fd())?
+        };
 
         let new = if flags.contains(OFlags::APPEND) {
             old.clone()

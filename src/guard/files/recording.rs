@@ -215,6 +215,10 @@ impl Request<'_> {
             && !is_kernels(path)
             && !self.is_scratch(path)
             && !files.is_private(path)
+            && files
+                .layers()
+                .iter()
+                .all(|layer| layer.unrecorded.covering(path).is_none())
             && !files
                 .caches()
                 .any(|cache| cache.replaces(path) || path.starts_with(&cache.kept))

@@ -77,6 +77,12 @@ impl Plan {
         let stack = layers.stack();
         let opens_tls = NetworkPolicy::new(&stack)?.terminates_tls();
         EnvironmentPolicy::new(&stack)?;
+        anyhow::ensure!(
+            stack
+                .iter()
+                .all(|layer| layer.credentials.ssh_agent.is_none()),
+            "credentials.sshAgent works under `srt` and the libraries, where your agent is at hand; remove it"
+        );
         admission::check(bundle, join, &stack)?;
         let mut shares_with = None;
         if let Some(pod) = join

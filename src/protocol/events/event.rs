@@ -76,12 +76,26 @@ impl Event {
     pub fn new(act: AuditRecord) -> Self {
         let (key, entry) = act.rule;
         let rule = Rule { key, entry };
+        let is_ssh = act
+            .program
+            .as_deref()
+            .and_then(|path| path.rsplit('/').next())
+            .is_some_and(|name| ["ssh", "ssh-add", "ssh-keygen"].contains(&name));
+        let by_agent = Rule {
+            key: super::fix::SSH_AGENT.to_owned(),
+            entry: None,
+        };
+        let fixing = if is_ssh && act.operation == Operation::UnixConnect {
+            &by_agent
+        } else {
+            &rule
+        };
         let fixable = !act.allowed && act.target != Self::MANY;
         Self {
             version: VERSION,
             time: SystemTime::now(),
             fix: fixable
-                .then(|| Fix::of(act.operation, &act.target, &rule))
+                .then(|| Fix::of(act.operation, &act.target, fixing))
                 .flatten(),
             operation: act.operation,
             target: act.target,
@@ -156,6 +170,16 @@ impl fmt::Display for Event {
             .and_then(|fix| fix.command(&self.target, self.container.as_deref()))
         {
             write!(line, ", or run: {command}")?;
+        }
+        if self.operation == Operation::NetworkOutbound
+            && !self.allowed
+            && self.target.ends_with(":22")
+        {
+            write!(
+                line,
+                "; to log in there with your keys, set {} too",
+                super::fix::SSH_AGENT
+            )?;
         }
         f.write_str(&printable(&line))
     }

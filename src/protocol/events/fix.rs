@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Operation, Rule};
 
+/// The key that lets ssh use the user's keys, which is narrower than opening their agent's socket.
+pub const SSH_AGENT: &str = "credentials.sshAgent";
+
 /// One change to the settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -77,6 +80,7 @@ impl Fix {
                 "filesystem.allowWrite"
                 | "network.allowedDomains"
                 | "network.allowUnixSockets"
+                | "credentials.sshAgent.hosts"
                 | "network.allowRead"
                 | "network.allowWrite",
                 None,
@@ -98,6 +102,12 @@ impl Fix {
             // The other entries are folders that lead to protected names.
             (PROTECTED_NAME, Some(name)) if !name.starts_with('/') => (Add, UNPROTECT, name),
             (git::REMOTE, Some(host)) => (Add, "network.allowedDomains", host),
+            ("credentials.sshAgent.signCommits", _) => (Set, key, "true"),
+            (SSH_AGENT, _) => (
+                Set,
+                key,
+                r#"{"hosts": ["github.com"], "signCommits": true}"#,
+            ),
             ("askTimeout", _) => (Set, key, "\"10m\""),
             _ if key == git::REPOSITORY.key => (Set, key, "true"),
             _ if key == git::HOOKS.key => (Add, UNPROTECT, ".git/hooks"),

@@ -31,6 +31,8 @@ pub enum Operation {
     Exec,
     /// Changing a protected file or folder in a private copy.
     FileHeld,
+    /// Asking the ssh agent for a signature, or for anything but its list of keys.
+    SshAgent,
     /// The owner widened the rules.
     Grant,
     /// The owner narrowed them.

@@ -7,7 +7,7 @@ use config_translator::settings::{CredentialFile, CredentialVariable, OnNoMatch,
 use regex_lite::Regex;
 
 use super::jwt::{self, Jwt};
-use super::secrets::{Reach, Secrets, new_placeholder, replace};
+use super::secrets::{Reach, Secrets, new_placeholder, replace, stable_placeholder};
 
 /// One entry of `credentials` whose mode is `mask`.
 pub(super) struct Request<'a> {
@@ -18,6 +18,7 @@ pub(super) struct Request<'a> {
     claims: Option<&'a [String]>,
     on_no_match: OnNoMatch,
     duplicates: bool,
+    is_stable: bool,
     reach: Reach,
 }
 
@@ -36,6 +37,7 @@ impl<'a> Request<'a> {
             claims: entry.mask_claims.as_deref(),
             on_no_match: entry.on_extract_no_match,
             duplicates: false,
+            is_stable: entry.stable,
             reach: Reach::new(layer, entry.inject_hosts.as_deref()),
         }
     }
@@ -48,6 +50,7 @@ impl<'a> Request<'a> {
             claims: entry.mask_claims.as_deref(),
             on_no_match: entry.on_extract_no_match,
             duplicates: entry.mask_duplicates,
+            is_stable: false,
             reach: Reach::new(layer, entry.inject_hosts.as_deref()),
         }
     }
@@ -103,6 +106,8 @@ impl<'a> Request<'a> {
         let (Some(names), Some(mut token)) = (self.claims, Jwt::parse(real)) else {
             let placeholder = if self.is_jwt && Jwt::parse(real).is_some() {
                 jwt::blank()?
+            } else if self.is_stable {
+                stable_placeholder(real)
             } else {
                 new_placeholder()?
             };

@@ -67,6 +67,8 @@ struct Secret {
 pub(super) struct Reach {
     hosts: Vec<String>,
     plaintext: bool,
+    #[serde(default)]
+    loopback: bool,
     #[serde(skip)]
     index: OnceLock<HostSet>,
 }
@@ -77,13 +79,15 @@ impl Reach {
         Self {
             hosts: hosts.unwrap_or(&layer.network.allowed_domains).to_vec(),
             plaintext: layer.credentials.allow_plaintext_inject,
+            loopback: layer.credentials.allow_loopback_inject,
             index: OnceLock::new(),
         }
     }
 
     fn covers(&self, host: &HostName, port: u16, secure: bool) -> bool {
         let index = || HostSet::new("injectHosts", &self.hosts).unwrap_or_default();
-        (secure || self.plaintext) && self.index.get_or_init(index).contains(host, port)
+        (secure || self.plaintext || (self.loopback && host.is_loopback()))
+            && self.index.get_or_init(index).contains(host, port)
     }
 }
 
@@ -95,6 +99,13 @@ impl Secret {
 
 pub(super) fn new_placeholder() -> Result<String> {
     Ok(format!("{PREFIX}{}", random_hex()?))
+}
+
+pub(super) fn stable_placeholder(real: &[u8]) -> String {
+    let digest = ring::digest::digest(&ring::digest::SHA256, &[PREFIX.as_bytes(), real].concat());
+    digest.as_ref()[..16]
+        .iter()
+        .fold(PREFIX.to_owned(), |text, byte| format!("{text}{byte:02x}"))
 }
 
 /// What went into one request, each with the text that the workload had sent in its place.

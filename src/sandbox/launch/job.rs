@@ -134,6 +134,10 @@ impl Job {
             shares_namespaces: !level.has_namespaces(),
             holds_sockets: !can_copy_descriptors(),
             user_namespaces: settings.allow_nested_user_namespaces,
+            sole_ids: (level.has_namespaces()
+                && !geteuid().is_root()
+                && !settings.allow_nested_user_namespaces)
+                .then(|| [geteuid().as_raw(), getegid().as_raw()]),
             asks_writes: run_options.asks.contains(&Access::Write),
             ..usual
         };

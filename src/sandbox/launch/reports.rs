@@ -19,7 +19,7 @@ const BATCH: usize = 512;
 
 pub fn watch(scope: Option<Scope>) -> Watch {
     match scope {
-        None => Watch::Nothing,
+        None | Some(Scope::Unwatched) => Watch::Nothing,
         Some(Scope::Violations) => Watch::Refusals,
         Some(Scope::Audit) => Watch::Everything,
     }

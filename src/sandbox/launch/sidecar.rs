@@ -202,7 +202,14 @@ impl Sidecar {
             .as_ref()
             .and_then(|scratch| scratch.path().parent());
         let sockets = claim.as_ref().and_then(Claim::folder);
-        confine::sidecar(&Vec::from_iter(scratch.into_iter().chain(sockets)))?;
+        confine::sidecar(&Vec::from_iter(
+            scratch.into_iter().chain(sockets).chain(
+                run_options
+                    .ssh_folder
+                    .iter()
+                    .filter_map(|folder| folder.path().parent()),
+            ),
+        ))?;
         let timeout = self
             .job
             .settings

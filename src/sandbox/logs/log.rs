@@ -16,8 +16,10 @@ const TICK: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(3);
 
 /// Which acts a log gets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Scope {
+    /// The refused ones that cost nothing to see, which leaves out reads.
+    Unwatched,
     /// The refused ones.
     Violations,
     /// The allowed ones too.

@@ -37,7 +37,7 @@ impl Recorder {
     /// How much the logs ask for. With none, reads need not be watched.
     pub fn scope(&self) -> Option<Scope> {
         let scopes = self.0.logs.iter().map(|log| log.scope);
-        scopes.max_by_key(|scope| *scope == Scope::Audit)
+        scopes.max()
     }
 
     /// Whether a run ends with its refusals.

@@ -50,7 +50,7 @@ pub struct Flags {
     pub idle_timeout: Option<Duration>,
     /// The folder from which the settings' relative paths start [default: the working directory]
     #[arg(long, value_name = "DIR")]
-    pub(super) workspace: Option<PathBuf>,
+    pub workspace: Option<PathBuf>,
     /// Append each refusal to FILE as a line of JSON
     #[arg(long, value_name = "FILE")]
     pub(super) violations: Option<PathBuf>,
@@ -78,11 +78,18 @@ pub struct Flags {
     /// It answers questions about hosts, or decides on requests.
     #[arg(long, hide = true, requires = "client", value_parser = ["hosts", "requests"])]
     pub(super) decides: Vec<String>,
+    /// Settings that stand in for those which the flags lead to.
+    #[arg(skip)]
+    pub composed: Option<Found>,
+    /// A log of the refusals that cost nothing to see.
+    #[arg(skip)]
+    pub refusals: Option<PathBuf>,
 }
 
 impl Flags {
     /// The flags that only a new sandbox can take.
-    pub const OF_CREATION: [&str; 18] = [
+    pub const OF_CREATION: [&str; 19] = [
+        "agent",
         "client",
         "record",
         "settings",
@@ -104,7 +111,10 @@ impl Flags {
     ];
 
     /// `given` are those that a client has sent.
-    pub(super) fn settings(&self, given: Option<Value>) -> Result<Found> {
+    pub fn settings(&self, given: Option<Value>) -> Result<Found> {
+        if let Some(composed) = &self.composed {
+            return Ok(composed.clone());
+        }
         let mut found = match (given, &self.settings_json) {
             (Some(given), _) => {
                 Found::from(Settings::parse(given.to_string().as_bytes(), "settings")?)

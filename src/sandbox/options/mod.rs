@@ -3,6 +3,7 @@
 
 mod flags;
 mod owner;
+mod ssh;
 
 use std::ffi::OsString;
 use std::fs;
@@ -57,6 +58,9 @@ pub struct RunOptions {
     /// The command that the sandbox ends with.
     line: Option<String>,
     control_fd: Option<ControlFd>,
+    ssh_agent: Option<srt_proxy::ssh_agent::SshAgent>,
+    /// That of its socket.
+    pub ssh_folder: Option<srt_workspace::RunFolder>,
     /// The client that has created the sandbox, until a thread serves it.
     owner: Option<Connection>,
     to_owner: Option<Sender>,
@@ -113,6 +117,7 @@ impl RunOptions {
         for (path, scope) in [
             (&flags.violations, Scope::Violations),
             (&flags.audit, Scope::Audit),
+            (&flags.refusals, Scope::Unwatched),
         ] {
             let Some(path) = path else { continue };
             logs.push(Log::open(path, scope)?);
@@ -148,8 +153,11 @@ impl RunOptions {
         environment: Vec<(OsString, OsString)>,
         command: &[OsString],
     ) -> Result<Self> {
-        let settings = settings.expanded();
+        let mut settings = settings.expanded();
+        let (ssh_agent, ssh_folder) = ssh::open(&mut settings)?.unzip();
         Ok(Self {
+            ssh_agent,
+            ssh_folder,
             recorder: Recorder::new(&settings, &line(command), Vec::new(), true),
             workspace: workspace(None)?,
             settings_file: file,
@@ -228,6 +236,11 @@ impl RunOptions {
 
     /// Starts the threads that serve `--control-fd` and the client that has created the sandbox.
     pub fn listen(&mut self, session: &Arc<Session>) -> Result<()> {
+        if let Some(agent) = self.ssh_agent.take() {
+            agent
+                .serve(session.reporter())
+                .context("cannot serve the ssh agent's socket")?;
+        }
         if let Some(control_fd) = self.control_fd.take() {
             control_fd.listen(Arc::clone(session))?;
         }

@@ -72,7 +72,8 @@ impl VariableNames {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct EnvironmentPolicy {
     allow_lists: Vec<VariableNames>,
-    denied: VariableNames,
+    /// Each layer's, with its exceptions.
+    denied: Vec<(VariableNames, Vec<String>)>,
     masked: BTreeSet<String>,
     set: BTreeMap<String, String>,
     safe_directories: Vec<String>,
@@ -86,14 +87,15 @@ impl EnvironmentPolicy {
         let mut policy = Self::default();
         for settings in layers.iter().rev() {
             let rules = &settings.environment;
-            let mut masked = BTreeSet::new();
+            let (mut masked, mut denied) = (BTreeSet::new(), VariableNames::default());
             for credential in &settings.credentials.env_vars {
                 match credential.mode {
-                    CredentialMode::Deny => policy.denied.exact.insert(credential.name.clone()),
+                    CredentialMode::Deny => denied.exact.insert(credential.name.clone()),
                     CredentialMode::Mask => masked.insert(credential.name.clone()),
                 };
             }
-            policy.denied.add("environment.deny", &rules.deny)?;
+            denied.add("environment.deny", &rules.deny)?;
+            policy.denied.push((denied, rules.except.clone()));
             if let Some(entries) = &rules.allow {
                 let mut allowed = VariableNames::default();
                 allowed.add("environment.allow", entries)?;
@@ -120,8 +122,10 @@ impl EnvironmentPolicy {
     /// Whether the caller's variable gets in, as it is or as a placeholder.
     pub fn admits(&self, name: &str) -> bool {
         let basic = MINIMUM.contains(&name) || name.starts_with("LC_");
-        !self.denied.contains(name)
-            && (basic || self.allow_lists.iter().all(|list| list.contains(name)))
+        !self.denied.iter().any(|(denied, except)| {
+            denied.exact.contains(name)
+                || (denied.contains(name) && !except.iter().any(|one| one == name))
+        }) && (basic || self.allow_lists.iter().all(|list| list.contains(name)))
     }
 
     /// The workload's environment, sorted by name. Applying it again changes nothing.

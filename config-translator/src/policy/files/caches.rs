@@ -21,7 +21,7 @@ impl Layer {
         settings: &Settings,
         context: &Context,
     ) -> Result<(), Error> {
-        let has_presets = !settings.presets.is_empty();
+        let has_presets = crate::policy::caches::has_any(settings);
         let stores: Vec<_> = context.caches.stores.iter().map(|s| resolve(s)).collect();
         if let Some(project) = context.caches.project.as_ref().filter(|_| has_presets) {
             let (project, cwd) = (resolve(project).path, resolve(&context.cwd).path);
@@ -50,7 +50,7 @@ impl Layer {
                 {
                     if self.allow_write.exactly(&path).is_none() {
                         self.deny_write
-                            .insert(path, Rule::entry(HOST_CACHE, found.tool.name));
+                            .insert(path, Rule::entry(HOST_CACHE, found.name.as_str()));
                     }
                     continue;
                 }
@@ -91,13 +91,14 @@ impl Layer {
         let cache = Cache {
             tool,
             path: path.clone(),
-            kept: project.join(tool.name),
+            kept: project.join(&found.name),
+            name: found.name.clone(),
             is_mounted,
             may_warm: self.may_read(path).allowed,
             shared: roots.filter(|root| root.starts_with(path)).collect(),
             made: Default::default(),
         };
-        let host = Rule::entry(HOST_CACHE, tool.name);
+        let host = Rule::entry(HOST_CACHE, found.name.as_str());
         pin(&mut self.pinned, &at.links, &host);
         if tool.kind == CacheKind::Ledger || (!is_mounted && cache.shared.is_empty()) {
             self.deny_write.insert(path.clone(), host);
@@ -105,7 +106,7 @@ impl Layer {
         if tool.kind == CacheKind::Ledger {
             return;
         }
-        let own = Rule::entry(PROJECT_CACHE, tool.name);
+        let own = Rule::entry(PROJECT_CACHE, found.name.as_str());
         let seen = if is_mounted { path } else { &cache.kept };
         if tool.kind == CacheKind::Folder {
             // Neither it nor a folder above it can then be swapped for another.

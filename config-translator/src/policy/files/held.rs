@@ -29,7 +29,11 @@ impl Host<'_> {
         let refusal = |path: &Path| {
             let verdict = self.judge_by_name(path, Change::Write);
             match verdict.allowed {
-                true => self.judge_on_disk(cache, path, Change::Write).err(),
+                true => match self.judge_on_disk(cache, path, Change::Write) {
+                    // That of a repository which this run has made.
+                    Ok(Some(git::Judged::Config)) => Some(git::CONFIG),
+                    judged => judged.err(),
+                },
                 false => Some(verdict.rule),
             }
         };
@@ -40,7 +44,19 @@ impl Host<'_> {
         let is_part = |at: &&Path| {
             !is_dot_git(at) && !is_git_folder(at) && refusal(at).as_ref() == Some(&rule)
         };
-        let root = path.ancestors().take_while(is_part).last()?;
+        // A copy would cover what stays the host's, or the project's.
+        let is_whole = |at: &&Path| {
+            rule.key != key::HOLD
+                || self.files.layers().iter().all(|layer| {
+                    layer.allow_write.beneath(at).is_none()
+                        && layer.caches.iter().all(|cache| !cache.path.starts_with(at))
+                })
+        };
+        let root = path
+            .ancestors()
+            .take_while(is_part)
+            .take_while(|at| *at == path || is_whole(at))
+            .last()?;
         let is_fixed = self
             .files
             .protected_roots()

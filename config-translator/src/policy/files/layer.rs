@@ -27,6 +27,8 @@ pub struct Layer {
     pub ask_write: PathSet,
     /// What changes only in a private copy.
     pub hold: PathSet,
+    /// What the undo record leaves out.
+    pub unrecorded: PathSet,
     /// What the owner has granted and revoked since the start.
     pub changes: super::Changes,
     /// The files that are shown with placeholders for their secrets.
@@ -138,6 +140,9 @@ impl Layer {
         let mut frozen = place_all(&files.deny_write, key::DENY_WRITE, context)?;
         let asked = place_all(&files.ask_write, key::ASK_WRITE, context)?;
         let held = place_all(&files.hold, key::HOLD, context)?;
+        for placed in place_all(&settings.history.exclude, "history.exclude", context)? {
+            placed.add_to(&mut self.unrecorded);
+        }
         // Seatbelt can neither park a call nor mount a copy.
         if cfg!(target_os = "macos") {
             frozen.extend(asked.into_iter().chain(held))
@@ -322,6 +327,12 @@ impl Layer {
         self.changing(path, Some(is_old))
     }
 
+    /// Whether `allowWrite` names a part of what is held.
+    fn is_exempt_from_hold(&self, path: &Path) -> bool {
+        let depth = |list: &PathSet| list.closest(path).map(|((depth, _), _)| depth);
+        depth(&self.allow_write) > depth(&self.hold)
+    }
+
     /// Without `is_old` the change is to a private copy, so no name is protected.
     pub(super) fn changing(&self, path: &Path, is_old: Option<&dyn Fn(&Path) -> bool>) -> Verdict {
         let changed = self.changes.at(path, true);
@@ -350,7 +361,7 @@ impl Layer {
         if let Some(verdict) = self.caches.iter().find_map(|cache| cache.may_change(path)) {
             return verdict;
         }
-        if let Some(rule) = unlifted(&self.hold) {
+        if let Some(rule) = unlifted(&self.hold).filter(|_| !self.is_exempt_from_hold(path)) {
             return Verdict {
                 allowed: is_old.is_none(),
                 rule,

@@ -239,6 +239,13 @@ impl FilePolicy {
         let differs =
             |private: &PathSet| private.covering(a).is_some() != private.covering(b).is_some();
         self.layers.iter().any(|layer| differs(&layer.private))
+            || self.is_per_project(a) != self.is_per_project(b)
+    }
+
+    /// Whether `path` is in a folder of `filesystem.perProject` that the host does not see.
+    fn is_per_project(&self, path: &Path) -> bool {
+        self.caches()
+            .any(|cache| *cache.tool == crate::settings::ToolCache::LISTED && cache.replaces(path))
     }
 
     /// Whether anything is hidden.
@@ -255,7 +262,9 @@ impl FilePolicy {
 
     /// Whether any of git's files are guarded at `path`.
     pub fn guards_git(&self, path: &Path) -> bool {
-        (self.guards_hooks() || self.guards_config()) && !self.is_private(path)
+        (self.guards_hooks() || self.guards_config())
+            && !self.is_private(path)
+            && !self.is_per_project(path)
     }
 
     /// Whether git's hooks are guarded.

@@ -37,7 +37,7 @@ pub(super) struct NetworkLayer {
     pub requests: RequestRules,
     pub strict: bool,
     /// The limits of TLS termination, and the hosts left out of it.
-    pub tls: Option<(TlsLimits, HostSet)>,
+    pub tls: Option<(TlsLimits, HostSet, Option<HostSet>)>,
     pub refuse_opaque: bool,
     pub filters: bool,
     pub require_host_match: bool,
@@ -80,7 +80,11 @@ impl NetworkLayer {
             };
             let excluded =
                 HostSet::new("network.tlsTerminate.excludeDomains", &tls.exclude_domains);
-            excluded.map(|excluded| (limits, excluded))
+            let only = tls
+                .only_domains
+                .as_ref()
+                .map(|hosts| HostSet::new("network.tlsTerminate.onlyDomains", hosts));
+            Ok::<_, Error>((limits, excluded?, only.transpose()?))
         });
         Ok(Self {
             allowed,

@@ -171,11 +171,16 @@ impl NetworkPolicy {
     pub fn scrutiny(&self, host: &HostName, port: u16) -> Scrutiny {
         let layers = || self.0.layers.iter();
         let opening = layers().filter_map(|layer| layer.tls.as_ref());
-        let opening = opening.filter(|(_, excluded)| !excluded.contains(host, port));
-        let tls = opening.map(|(limits, _)| *limits).reduce(|a, b| TlsLimits {
-            tunnels: a.tunnels.min(b.tunnels),
-            handshake: a.handshake.min(b.handshake),
+        let opening = opening.filter(|(_, excluded, only)| {
+            !excluded.contains(host, port)
+                && only.as_ref().is_none_or(|only| only.contains(host, port))
         });
+        let tls = opening
+            .map(|(limits, ..)| *limits)
+            .reduce(|a, b| TlsLimits {
+                tunnels: a.tunnels.min(b.tunnels),
+                handshake: a.handshake.min(b.handshake),
+            });
         let request_rule = layers().find_map(|layer| layer.requests.needing_sight(host, port));
         let opaque = layers().any(|layer| layer.refuse_opaque);
         let opaque = opaque.then_some(Rule::bare("network.refuseOpaqueTunnels"));

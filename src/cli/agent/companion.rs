@@ -1,0 +1,221 @@
+//! The process that stays outside for what the confined sidecar cannot do: it opens login pages, says
+//! what the run has changed, and removes the run's folder.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
+use srt_protocol::control::{Access, Grant, Registry, Request};
+use srt_protocol::events::inert;
+use srt_workspace::RunFolder;
+use srt_workspace::history::History;
+
+pub const SOCKET: &str = "browser";
+const MAX_URL: u64 = 8192;
+/// In one run, so that a workload cannot bury the user in windows.
+const MAX_OPENED: usize = 8;
+const MAX_NAMED: usize = 5;
+
+pub struct Companion(Child);
+
+#[derive(Serialize, Deserialize)]
+struct Brief {
+    folder: PathBuf,
+    login_urls: Vec<String>,
+    /// That whose changes are told of at the end.
+    project: Option<PathBuf>,
+    /// The newest run in its record so far.
+    last_run: u64,
+}
+
+impl Companion {
+    pub fn start(
+        folder: &RunFolder,
+        login_urls: &[String],
+        project: &Path,
+        is_quiet: bool,
+    ) -> Result<Self> {
+        let listener = UnixListener::bind(folder.path().join(SOCKET))?;
+        let mut command = Command::new(std::env::current_exe()?);
+        // In a session of its own it would lose the terminal, and in our group it would get Ctrl-C.
+        command
+            .args([super::TOOL, "companion"])
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(OwnedFd::from(listener));
+        let mut child = command.spawn().context("cannot start srt again")?;
+        let runs = History::find(project)
+            .ok()
+            .flatten()
+            .and_then(|history| history.runs().ok());
+        let brief = Brief {
+            folder: folder.path().to_owned(),
+            login_urls: login_urls.to_vec(),
+            project: (!is_quiet && project.to_str().is_some()).then(|| project.to_owned()),
+            last_run: runs.iter().flatten().map(|run| run.id).max().unwrap_or(0),
+        };
+        writeln!(
+            child.stdin.as_mut().context("no pipe")?,
+            "{}",
+            serde_json::to_string(&brief)?
+        )?;
+        Ok(Self(child))
+    }
+
+    /// Closing its input tells it that the run is over, as our death would.
+    pub fn finish(mut self) {
+        let _ = self.0.wait();
+    }
+}
+
+/// What `xdg-open` does inside.
+pub fn ask_to_open(folder: &Path, url: &OsStr) -> Result<()> {
+    let (mut stream, mut refusal) = (UnixStream::connect(folder.join(SOCKET))?, String::new());
+    stream.write_all(url.as_encoded_bytes())?;
+    stream.shutdown(std::net::Shutdown::Write)?;
+    stream.read_to_string(&mut refusal)?;
+    ensure!(refusal.is_empty(), "{refusal}");
+    Ok(())
+}
+
+pub fn main() -> Result<()> {
+    let mut lines = std::io::stdin().lock().lines();
+    let brief: Brief = serde_json::from_str(&lines.next().context("no brief")??)?;
+    let listener = UnixListener::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+    let (urls, sandbox) = (brief.login_urls, std::os::unix::process::parent_id());
+    std::thread::spawn(move || {
+        let mut opened = 0;
+        for mut stream in listener.incoming().flatten() {
+            match open(&stream, &urls, sandbox, opened) {
+                Ok(()) => opened += 1,
+                Err(error) => _ = write!(stream, "{error:#}"),
+            }
+        }
+    });
+    lines.for_each(drop);
+    let _ = std::fs::remove_dir_all(brief.folder);
+    // The terminal may stop a process in the background that writes to it.
+    let _ = nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGTTOU).thread_block();
+    brief
+        .project
+        .map_or(Ok(()), |project| tell_changes(&project, brief.last_run))
+}
+
+fn open(stream: &UnixStream, login_urls: &[String], sandbox: u32, opened: usize) -> Result<()> {
+    let mut url = String::new();
+    stream.set_read_timeout(Some(Duration::from_secs(5)))?;
+    stream.take(MAX_URL).read_to_string(&mut url)?;
+    let (page, query) = url.split_once('?').unwrap_or((&url, ""));
+    ensure!(
+        login_urls.iter().any(|own| own == page) && url.bytes().all(|byte| byte.is_ascii_graphic()),
+        "the sandbox opens only the agent's login page; ask the user to open this one"
+    );
+    ensure!(
+        opened < MAX_OPENED,
+        "the sandbox has opened {MAX_OPENED} pages already"
+    );
+    let back = query
+        .split('&')
+        .find_map(|pair| pair.strip_prefix("redirect_uri="));
+    let back = back
+        .and_then(|url| super::compose::authority(&percent_decode_str(url).decode_utf8_lossy()));
+    let port = back.as_deref().and_then(|back| {
+        back.strip_prefix("localhost:")
+            .or(back.strip_prefix("127.0.0.1:"))
+    });
+    if let Some(port) = port {
+        publish(sandbox, port).context("the login cannot come back")?;
+    }
+    let usual = if cfg!(target_os = "macos") {
+        "open"
+    } else {
+        "xdg-open"
+    };
+    let browser = std::env::var("BROWSER")
+        .ok()
+        .filter(|name| !name.is_empty())
+        .unwrap_or(usual.to_owned());
+    let mut command = Command::new(browser.split(':').next().unwrap_or(usual));
+    command
+        .arg(&url)
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    command
+        .spawn()
+        .map(drop)
+        .context("no browser can be started")
+}
+
+/// Lets the browser reach the port on which the agent waits for it. On macOS it can already.
+fn publish(sandbox: u32, port: &str) -> Result<()> {
+    if cfg!(target_os = "macos") {
+        return Ok(());
+    }
+    let registry = Registry::new(&srt_workspace::sources::state_root()?);
+    let mut clients = registry
+        .names()
+        .into_iter()
+        .filter_map(|name| registry.connect(&name).ok());
+    let client = clients.find_map(|mut client| {
+        client
+            .describe()
+            .is_ok_and(|own| own.pid == sandbox)
+            .then_some(client)
+    });
+    let grant = Grant {
+        access: Access::Publish,
+        target: port.to_owned(),
+    };
+    Ok(client
+        .context("the sandbox has no control socket")?
+        .call(&Request::Grant(grant))
+        .map(drop)?)
+}
+
+fn tell_changes(project: &Path, last_run: u64) -> Result<()> {
+    let Some(history) = History::find(project)? else {
+        return Ok(());
+    };
+    let Some(run) = history
+        .runs()?
+        .into_iter()
+        .filter(|run| run.id > last_run)
+        .min_by_key(|run| run.id)
+    else {
+        return Ok(());
+    };
+    let files = if run.files == 0 {
+        Vec::new()
+    } else {
+        history.diff(Some(run.id), None)?.files
+    };
+    let mut names = Vec::from_iter(
+        files
+            .iter()
+            .filter(|file| !file.path.starts_with(".git"))
+            .map(|file| inert(&format!("{:.100}", file.path.display().to_string()))),
+    );
+    let more = names.split_off(names.len().min(MAX_NAMED)).len();
+    names.extend((more > 0).then(|| format!("and {more} more")));
+    match (run.files, run.id) {
+        (0, _) => eprintln!("srt: no file has changed"),
+        (_, id) if names.is_empty() => eprintln!(
+            "srt: only git's own files have changed; `srt-runtime undo {id}` takes that back"
+        ),
+        (_, id) => eprintln!(
+            "srt: changed: {}; see `srt-runtime diff {id}`, and take it back with `srt-runtime undo {id}`",
+            names.join(", ")
+        ),
+    }
+    Ok(())
+}
