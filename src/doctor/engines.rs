@@ -8,7 +8,13 @@ use srt_sandbox::launch::level::guard_obstacle;
 use super::Check;
 
 /// Each engine's name, its program, where it is configured, and what to add there.
-const ENGINES: [(&str, &str, &[&str], &str); 3] = [
+const ENGINES: [(&str, &str, &[&str], &str); 4] = [
+    (
+        "CRI-O",
+        "crio",
+        &["/etc/crio"],
+        "copy deploy/crio.conf to /etc/crio/crio.conf.d/90-srt.conf",
+    ),
     (
         "podman",
         "podman",
@@ -71,7 +77,9 @@ pub fn checks() -> Vec<Check> {
 
 fn node() -> Check {
     const NAME: &str = "node configuration";
-    match Node::load(None).and_then(|node| node.layers(&Default::default())) {
+    match Node::load(None)
+        .and_then(|node| node.check().and_then(|()| node.layers(&Default::default())))
+    {
         Ok(None) => Check::pass(NAME, "a container with no annotation runs unconfined"),
         Ok(Some(layers)) if layers.profile.is_some() => Check::pass(
             NAME,
@@ -81,7 +89,7 @@ fn node() -> Check {
         Err(error) => Check::fail(
             NAME,
             format!("{error:#}"),
-            "correct that file; until then no container starts",
+            "correct that file; until then no container that needs it starts",
         ),
     }
 }

@@ -91,24 +91,64 @@ fn apparmor(namespaces_work: bool) -> Check {
         (true, true) if namespaces_work => {
             Check::pass(NAME, "lets this program use user namespaces")
         }
-        (true, true) => Check::fail(
-            NAME,
-            "restricts user namespaces",
-            "install the .deb, or put the binaries in /usr/local/bin and run: sudo cp deploy/apparmor/srt-runtime \
-             /etc/apparmor.d/ && sudo apparmor_parser -r /etc/apparmor.d/srt-runtime",
-        ),
+        (true, true) => Check::fail(NAME, "restricts user namespaces", profile_command()),
     }
 }
 
+/// One command that gives the programs beside this one a profile, wherever they are.
+fn profile_command() -> String {
+    let own = std::env::current_exe().unwrap_or_default();
+    let folder = own.parent().unwrap_or(&own).display().to_string();
+    let folder = String::from_iter(folder.chars().map(|c| {
+        if c.is_ascii_alphanumeric() || "/._- ".contains(c) {
+            c
+        } else {
+            '?'
+        }
+    }));
+    let (name, profile) = (
+        "srt-runtime-local",
+        format!(r#""{folder}/srt{{,-runtime}}" flags=(unconfined) {{ userns, }}"#),
+    );
+    format!(
+        "echo 'abi <abi/4.0>, profile {name} {profile}' | sudo sh -c 'tee /etc/apparmor.d/{name} | apparmor_parser -r'"
+    )
+}
+
 fn landlock() -> Check {
-    match srt_sys::landlock::abi() {
-        ..2 => Check::fail(
-            "Landlock",
-            "ABI 2 is not available",
-            "use Linux 5.19 or later, with landlock in the kernel's lsm= list",
+    const NAME: &str = "Landlock";
+    let (detail, fix) = match srt_sys::landlock::version() {
+        Ok(abi) => return Check::pass(NAME, format!("ABI {abi}")),
+        Err(Errno::OPNOTSUPP) => (
+            "is built in, but off",
+            "add landlock to the kernel's lsm= parameter",
         ),
-        abi => Check::pass("Landlock", format!("ABI {abi}")),
-    }
+        Err(_) if is_gvisor() => (
+            "gVisor does not have it",
+            "run on the node's own kernel, for which srt-runtime can take gVisor's place",
+        ),
+        Err(_) if srt_sys::seccomp::is_filtered() => (
+            "is not in this kernel, or a seccomp profile forbids it",
+            "allow the three landlock_ calls in the container's profile, or use a host whose kernel has it",
+        ),
+        Err(_) => (
+            "is not built into this kernel",
+            "use a kernel with CONFIG_SECURITY_LANDLOCK",
+        ),
+    };
+    Check::fail(
+        NAME,
+        detail,
+        format!("{fix}; or with user namespaces, {WEAKER}"),
+    )
+}
+
+/// It has always given this build date.
+fn is_gvisor() -> bool {
+    rustix::system::uname()
+        .version()
+        .to_bytes()
+        .ends_with(b"Sun Jan 10 15:06:54 PST 2016")
 }
 
 fn notification() -> Check {
@@ -119,6 +159,10 @@ fn notification() -> Check {
             "Yama keeps the guard from reading a call's arguments",
             "boot with kernel.yama.ptrace_scope at 2 or less",
         ),
+        (Ok(()), _) if !srt_sys::filter::waits_through_signals() => Check::pass(
+            NAME,
+            "the guard can run, though a signal can interrupt a call that it has begun",
+        ),
         (Ok(()), _) => Check::pass(NAME, "the guard can run"),
         (Err(Errno::BUSY), _) => Check::fail(
             NAME,
@@ -128,7 +172,7 @@ fn notification() -> Check {
         (Err(errno), _) => Check::fail(
             NAME,
             errno.to_string(),
-            format!("use Linux 5.19 or later, or {WEAKER}"),
+            format!("use Linux 5.14 or later, or {WEAKER}"),
         ),
     }
 }

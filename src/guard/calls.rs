@@ -120,6 +120,24 @@ pub const fn low(argument: u64) -> u32 {
 }
 
 impl Call {
+    /// The addresses of its paths.
+    pub fn paths(self) -> impl Iterator<Item = u64> {
+        let paths = match self {
+            Self::Open { at, .. }
+            | Self::OpenHow { at, .. }
+            | Self::MakeFolder { at, .. }
+            | Self::MakeNode { at, .. }
+            | Self::Remove { at, .. }
+            | Self::Change(Subject::Path(at, _), _) => [Some(at.path), None],
+            Self::Symlink { target, at } => [target, at.path].map(Some),
+            Self::Link { from, to, .. } | Self::Rename { from, to, .. } => {
+                [from.path, to.path].map(Some)
+            }
+            _ => [None; 2],
+        };
+        paths.into_iter().flatten()
+    }
+
     pub fn decode(number: i32, arguments: [u64; 6]) -> Option<Self> {
         let [a, b, c, d, e, _] = arguments;
         const NOFOLLOW: u32 = libc::AT_SYMLINK_NOFOLLOW.unsigned_abs();

@@ -23,6 +23,10 @@ pub struct Calls {
     pub execs: bool,
     /// Landlock cannot refuse truncation, as before its ABI 3.
     pub truncation_is_open: bool,
+    /// Nothing but the guard refuses a write, so it lets the kernel continue none.
+    pub lacks_landlock: bool,
+    /// A datagram socket leads to the service manager's, through the guard.
+    pub relays_notices: bool,
     /// The workload's process group has members outside its pid namespace.
     pub foreign_group: bool,
     /// Landlock does not keep its signals from them.
@@ -46,13 +50,16 @@ pub struct Calls {
 impl Calls {
     /// For a sandbox with namespaces and a session of its own.
     pub fn new(policy: &Policy, watch: Watch) -> Self {
+        let abi = srt_sys::landlock::abi();
         Self {
-            writes: policy.files.restricts(),
+            // Landlock's first version lets no file move between folders, so the guard has to.
+            writes: policy.files.restricts() || abi == 1,
+            lacks_landlock: abi == 0,
             reads: (watch != Watch::Nothing && policy.files.hides()) || policy.files.asks_reads(),
             execs: watch == Watch::Everything,
-            truncation_is_open: srt_sys::landlock::abi() < 3,
+            truncation_is_open: abi < 3,
             all_unix_sockets: policy.files.opens_all_sockets(),
-            confines_datagrams: !policy.files.opens_all_sockets() && srt_sys::landlock::abi() >= 9,
+            confines_datagrams: !policy.files.opens_all_sockets() && abi >= 9,
             ..Self::default()
         }
     }
@@ -124,7 +131,15 @@ pub fn filter(calls: Calls) -> Program {
     filter.add("connect bind listen", &[], NOTIFY);
     if !calls.all_unix_sockets && !calls.confines_datagrams {
         filter
-            .add("socket", &DATAGRAMS, fail_with(Errno::ACCESS))
+            .add(
+                "socket",
+                &DATAGRAMS,
+                if calls.relays_notices {
+                    NOTIFY
+                } else {
+                    fail_with(Errno::ACCESS)
+                },
+            )
             .add("socketpair", &DATAGRAMS, NOTIFY);
     }
     if calls.holds_sockets {

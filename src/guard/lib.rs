@@ -17,6 +17,7 @@ pub mod nested;
 mod parked;
 mod processes;
 mod procfs;
+mod replies;
 mod request;
 pub mod sockets;
 
@@ -34,24 +35,17 @@ use identity::Identities;
 use nested::Nest;
 use parked::Parked;
 use procfs::Procfs;
+use replies::Source;
 use request::{Request, Word};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use srt_protocol::relay::ToGuard;
-use srt_sys::seccomp::Listener;
 
 /// Serves the notifications of any number of filters.
 pub struct Guard {
     listeners: Vec<Rc<Source>>,
     parked: Vec<Parked>,
     state: State,
-}
-
-/// The listener of one process tree.
-struct Source {
-    listener: Listener,
-    /// The spawned command that the tree began with, or 0.
-    command: u32,
 }
 
 /// What outlives one call.
@@ -90,10 +84,7 @@ impl Guard {
 
     /// Serves one more listener of [`filter`], whose acts are reported as those of `command`.
     pub fn adopt(&mut self, listener: OwnedFd, command: u32) {
-        self.listeners.push(Rc::new(Source {
-            listener: Listener::new(listener),
-            command,
-        }));
+        self.listeners.push(Rc::new(Source::new(listener, command)));
     }
 
     /// Takes the owner's answer to a question, and judges its call again.
@@ -155,7 +146,8 @@ impl Guard {
                 .chain(listeners)
                 .chain(channels)
                 .chain(self.state.files.keeper.iter().map(AsFd::as_fd))
-                .chain(closings);
+                .chain(closings)
+                .chain(self.state.sockets.notices.wakers());
             let mut polled: Vec<_> = all
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
                 .collect();
@@ -203,6 +195,7 @@ impl Guard {
             {
                 self.take_message(domain)?;
             }
+            self.state.sockets.notices.pass_on();
             if let Some(recording) = &mut self.state.recording {
                 if closed.first().is_some_and(|events| !events.is_empty()) {
                     self.state.identities.restore();

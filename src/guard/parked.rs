@@ -17,7 +17,7 @@ use super::files::Opening;
 use super::identity::Identity;
 use super::nested::Nest;
 use super::procfs::Status;
-use super::request::{Reply, Request, send};
+use super::request::{Reply, Request};
 use super::sockets::{Connecting, Dialling};
 use crate::Source;
 
@@ -137,7 +137,7 @@ impl Parked {
             .take()
             .filter(|_| self.source.listener.is_waiting(self.id))
         {
-            self.wait = send(&self.source.listener, self.id, self.attempt(wait, state));
+            self.wait = self.source.send(self.id, self.attempt(wait, state));
         }
         self.wait.is_some()
     }

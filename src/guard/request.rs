@@ -1,6 +1,6 @@
 //! One call, from its notification to its answer.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -15,6 +15,7 @@ use super::caller::Caller;
 use super::calls::Call;
 use super::domain::Domain;
 use super::identity::{GUARDS_OWN, Identity};
+use super::lookup::{Entry, same_file};
 use super::parked::{Parked, Wait};
 use super::procfs::{HANDLE, Status};
 
@@ -25,10 +26,30 @@ pub enum Reply {
     File(OwnedFd, AddFdOptions),
     /// The same, and the file is emptied once the caller is known to have room for it.
     Emptied(OwnedFd, AddFdOptions),
+    /// The same for a new file, which is removed if the caller has no room.
+    Made(OwnedFd, AddFdOptions, Entry),
     /// The kernel runs it. That is no decision: the caller can still change what its arguments
     /// point to, so Landlock must be able to refuse whatever they could become.
     Resume,
     Later(Wait),
+}
+
+impl Reply {
+    /// Gives the call's result, now that its file has been `given` to the caller or not.
+    pub fn complete(self, given: Result<i32>) -> Result<i64> {
+        match (self, given) {
+            (Self::Emptied(file, _), Ok(_)) => rustix::fs::ftruncate(file, 0)?,
+            // The kernel would have found that out before it made the file.
+            (Self::Made(file, _, entry), Err(Errno::MFILE)) => {
+                let (named, own) = (entry.status()?, fstat(file)?);
+                if named.is_some_and(|named| same_file(&named, &own)) && own.st_size == 0 {
+                    rustix::fs::unlinkat(&entry.folder, &entry.name, rustix::fs::AtFlags::empty())?;
+                }
+            }
+            _ => {}
+        }
+        given.map(i64::from)
+    }
 }
 
 pub const DONE: Reply = Reply::Value(0);
@@ -97,6 +118,10 @@ impl Request<'_> {
         let (caller, domain, call) = identified
             .map_err(|errno| listener.answer(id, Err(errno)))
             .ok()?;
+        if let Some(lost) = source.begin(&notification, caller, call) {
+            source.send(id, Ok(lost));
+            return None;
+        }
         let mut request = Request {
             listener,
             command: source.command,
@@ -125,9 +150,9 @@ impl Request<'_> {
                 .ask_owner(question, notification, approved)
                 .map(Reply::Later);
         }
-        match send(listener, id, reply)? {
+        match source.send(id, reply)? {
             wait if has_room => Some(Parked::new(Rc::clone(source), &request, wait)),
-            _ => send(listener, id, Err(Errno::AGAIN)).and(None),
+            _ => source.send(id, Err(Errno::AGAIN)).and(None),
         }
     }
 
@@ -278,28 +303,4 @@ impl Request<'_> {
         act.command = self.command;
         self.domain.report(act);
     }
-}
-
-/// Ends the call, unless it has to wait.
-pub fn send(listener: &Listener, id: u64, reply: Result<Reply>) -> Option<Wait> {
-    match reply {
-        Ok(Reply::Value(value)) => listener.answer(id, Ok(value)),
-        Ok(Reply::Emptied(file, options)) => {
-            let given = listener
-                .give(id, file.as_fd(), options)
-                .and_then(|number| rustix::fs::ftruncate(&file, 0).map(|()| number));
-            drop(file);
-            listener.answer(id, given.map(i64::from));
-        }
-        Ok(Reply::File(file, options)) => {
-            let given = listener.give(id, file.as_fd(), options);
-            // A file that the guard still had open for writing could not be run.
-            drop(file);
-            listener.answer(id, given.map(i64::from));
-        }
-        Ok(Reply::Resume) => listener.resume(id),
-        Ok(Reply::Later(wait)) => return Some(wait),
-        Err(errno) => listener.answer(id, Err(errno)),
-    }
-    None
 }

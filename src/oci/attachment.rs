@@ -16,8 +16,9 @@ use srt_sys::identity::Process;
 use super::console::Terminal;
 
 /// What the caller asked for.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct AttachOptions<'a> {
+    pub pidfd_socket: Option<&'a Path>,
     pub console_socket: Option<&'a Path>,
     pub pid_file: Option<&'a Path>,
     pub preserve_fds: u16,
@@ -31,6 +32,7 @@ pub struct Attachment {
     console: Option<OwnedFd>,
     pub preserved: Vec<OwnedFd>,
     pid_file: Option<PathBuf>,
+    pidfd_socket: Option<UnixStream>,
     /// Our end of `console`, when we are the ones who relay the terminal.
     own_console: Option<UnixStream>,
     signals: Option<SignalFd>,
@@ -70,6 +72,11 @@ impl Attachment {
             pid_file: attach.pid_file.map(std::path::absolute).transpose()?,
             own_console,
             signals: None,
+            pidfd_socket: attach
+                .pidfd_socket
+                .map(connect)
+                .transpose()
+                .context("--pidfd-socket")?,
         })
     }
 
@@ -82,7 +89,12 @@ impl Attachment {
         self.console.iter().chain(&self.preserved).map(AsFd::as_fd)
     }
 
-    pub fn announce(&self, pid: Pid) -> Result<()> {
+    /// `kind` is runc's word for the process: `standard` for a container's first, and else `setns`.
+    pub fn announce(&self, pid: Pid, kind: &str) -> Result<()> {
+        if let Some(socket) = &self.pidfd_socket {
+            let pidfd = rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty())?;
+            send_with(socket, kind.as_bytes(), pidfd.as_fd()).context("--pidfd-socket")?;
+        }
         let Some(file) = &self.pid_file else {
             return Ok(());
         };
@@ -152,7 +164,7 @@ impl Attachment {
 }
 
 /// Connects through a descriptor, since an engine's path can be too long for an address.
-fn connect(path: &Path) -> Result<UnixStream> {
+pub fn connect(path: &Path) -> Result<UnixStream> {
     let socket = rustix::fs::open(
         path,
         rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC,
@@ -162,4 +174,17 @@ fn connect(path: &Path) -> Result<UnixStream> {
         "/proc/self/fd/{}",
         socket.as_raw_fd()
     ))?)
+}
+
+pub fn send_with(socket: &UnixStream, bytes: &[u8], fd: BorrowedFd<'_>) -> Result<()> {
+    use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+    let parts = [std::io::IoSlice::new(bytes)];
+    sendmsg::<()>(
+        socket.as_raw_fd(),
+        &parts,
+        &[ControlMessage::ScmRights(&[fd.as_raw_fd()])],
+        MsgFlags::MSG_NOSIGNAL,
+        None,
+    )?;
+    Ok(())
 }

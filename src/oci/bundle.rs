@@ -4,9 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use libcontainer::validator::Validator;
-use oci_spec::runtime::{
-    Linux, LinuxNamespace, LinuxNamespaceType as Kind, LinuxSeccompAction, Process, Spec,
-};
+use oci_spec::runtime::{Linux, LinuxNamespace, LinuxNamespaceType as Kind, Process, Spec};
 use serde_json::Value;
 use srt_protocol::json::read_json;
 
@@ -111,32 +109,38 @@ impl Bundle {
             }
         }
         ensure!(
-            self.makes(Kind::Mount),
-            "linux.namespaces must ask for a new mount namespace"
+            self.namespace(Kind::Mount)
+                .is_none_or(|namespace| namespace.path().is_none()),
+            "linux.namespaces: another container's mount namespace cannot be joined"
         );
         ensure!(
             linux.intel_rdt().is_none(),
             "linux.intelRdt is not supported"
         );
         let moves_devices = linux.net_devices().iter().flatten().next().is_some();
-        ensure!(!moves_devices, "linux.netDevices is not supported");
-        if let Some(profile) = linux.seccomp() {
-            let actions = profile
-                .syscalls()
-                .iter()
-                .flatten()
-                .map(|rule| rule.action());
-            let notifies = actions
-                .chain([profile.default_action()])
-                .any(|action| action == LinuxSeccompAction::ScmpActNotify);
-            ensure!(!notifies, "linux.seccomp: SCMP_ACT_NOTIFY is not supported");
-        }
+        ensure!(
+            !moves_devices || self.namespace(Kind::Network).is_some(),
+            "linux.netDevices: unable to move network devices without a NET namespace"
+        );
+        ensure!(
+            !moves_devices || !srt_sys::procfs::is_rootless(),
+            "linux.netDevices: network devices are not supported for rootless containers"
+        );
+        super::seccomp_agent::is_wanted(linux)?;
         Ok(())
     }
 
     /// Whether the container's root is the host's own, as in the bundles that `bundle` writes.
     pub fn is_host(&self) -> bool {
         self.rootfs == Path::new("/")
+    }
+
+    /// The SELinux label of what is mounted for it.
+    pub fn mount_label(&self) -> Option<&str> {
+        self.linux
+            .mount_label()
+            .as_deref()
+            .filter(|label| !label.is_empty() && super::selinux::is_enabled())
     }
 
     pub fn whole_spec(&self) -> Spec {

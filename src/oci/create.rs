@@ -18,10 +18,11 @@ use super::init::Init;
 use super::namespaces::Namespaces;
 use super::node::{Layers, Node};
 use super::program::Program;
+use super::seccomp_agent::SeccompAgent;
 use super::spawn::Place;
 use super::state::{Container, Record, Root, Status};
 use super::template::Template;
-use super::{capabilities, hooks, init, seal, spawn};
+use super::{capabilities, hooks, init, net_devices, seal, spawn, systemd};
 
 #[derive(Debug)]
 pub struct Creation<'a> {
@@ -52,7 +53,13 @@ impl Creation<'_> {
             }
             attachment.hold_signals()?;
             if !container.record.is_host() {
-                container.start(None)?;
+                let readiness = systemd::Readiness::listen(&container)?;
+                container.begin(None)?;
+                if let Some(readiness) = readiness {
+                    std::thread::spawn(move || {
+                        readiness.pass_on(std::process::id().cast_signed(), || true)
+                    });
+                }
                 return attachment.follow(pid, terminal);
             }
             // Like `srt`, a host bundle's command does not outlive this one, and has its refusals explained.
@@ -80,7 +87,21 @@ impl Creation<'_> {
             // It has a session of its own, so the caller's terminal could not be its controlling one.
             bundle.process.set_terminal(Some(true));
         }
-        let attachment = Attachment::new(&self.attach, bundle.process.terminal() == Some(true))?;
+        let preserve_fds = self
+            .attach
+            .preserve_fds
+            .saturating_add(if bundle.is_host() {
+                0
+            } else {
+                systemd::pass_sockets(&mut bundle)
+            });
+        let attachment = Attachment::new(
+            &AttachOptions {
+                preserve_fds,
+                ..self.attach
+            },
+            bundle.process.terminal() == Some(true),
+        )?;
         root.check_free(self.id)?;
         let layers = self
             .node
@@ -97,7 +118,9 @@ impl Creation<'_> {
         let mut record = Record::new(self.id, &bundle, plan.is_some());
         record.cgroup = self.choose_cgroup(&bundle, plan.as_ref())?;
         let mut container = root.add(record)?;
-        match self.populate(&mut container, &bundle, &attachment, &join, plan.as_ref()) {
+        match systemd::offer_notices(&mut bundle, &container).and_then(|()| {
+            self.populate(&mut container, &bundle, &attachment, &join, plan.as_ref())
+        }) {
             Ok(pid) => Ok((container, pid, attachment)),
             Err(error) => {
                 container
@@ -122,9 +145,15 @@ impl Creation<'_> {
         }
         let resources = limits::narrow(asked, &limits, limits::WITH_SIDECAR)?;
         let optional = self.can_spare(&resources);
+        let described =
+            |scope: Cgroup| scope.with_properties(bundle.spec.annotations().iter().flatten());
         let cgroup = match (path, self.systemd_cgroup) {
-            (Some(name), true) => Cgroup::scope(&name.to_string_lossy(), resources),
-            (None, true) => Cgroup::scope(&format!(":srt:{}", self.id), resources),
+            (Some(name), true) => {
+                Cgroup::scope(&name.to_string_lossy(), resources).and_then(described)
+            }
+            (None, true) => {
+                Cgroup::scope(&format!(":srt:{}", self.id), resources).and_then(described)
+            }
             (path, false) => Cgroup::at(
                 &Path::new("/srt-runtime").join(path.unwrap_or(self.id.as_ref())),
                 resources,
@@ -188,7 +217,7 @@ impl Creation<'_> {
             Some(mounts) => Builder::container(bundle, mounts, self.no_pivot, &container.folder)?,
             None => Builder::tenant(&bundle.linux, &container.folder)?,
         };
-        let filter = template.filter()?;
+        let (filter, agent) = (template.filter()?, SeccompAgent::of(&bundle.linux)?);
         let listener = Listener::bind(&container.folder.entry(init::SOCKET))?;
         let init = Init {
             bundle,
@@ -201,6 +230,7 @@ impl Creation<'_> {
         let program = Program {
             process: template.process.clone(),
             filter: filter.as_ref(),
+            agent: agent.as_ref(),
             preserved: &attachment.preserved,
         };
         let place = Place {
@@ -211,6 +241,7 @@ impl Creation<'_> {
             keep: attachment
                 .descriptors()
                 .chain(mounts.iter().flat_map(Mounts::descriptors))
+                .chain(agent.iter().flat_map(SeccompAgent::descriptors))
                 .chain([listener.as_fd()])
                 .collect(),
         };
@@ -218,6 +249,9 @@ impl Creation<'_> {
         tracing::debug!("container {} is being built by process {pid}", self.id);
         container.record.init = Some(Identity::of(pid)?);
         container.save()?;
+        agent
+            .map(|agent| agent.announce(pid, &container.report(Status::Creating)))
+            .transpose()?;
         link.release()?;
         if let Some(plan) = plan {
             // The variables may hold secrets. The sidecar will have them as the workload sees them.
@@ -234,7 +268,8 @@ impl Creation<'_> {
             link.send(&state, &[])?;
         }
         link.wait()?;
-        attachment.announce(pid)?;
+        net_devices::move_to(&bundle.linux, pid)?;
+        attachment.announce(pid, "standard")?;
         container.record.reached = Status::Created;
         container.save()?;
         link.release()?;

@@ -15,6 +15,7 @@ use super::confine::{Plan, variables};
 use super::init::leave_keyring;
 use super::namespaces::Namespaces;
 use super::program::Program;
+use super::seccomp_agent::SeccompAgent;
 use super::spawn::Place;
 use super::state::{Container, Status};
 use super::template::Template;
@@ -89,15 +90,20 @@ impl Tenant<'_> {
             None if self.cgroups.is_empty() => None,
             _ => Some(container.cgroup()?.for_tenant(self.cgroups, init.pid)?),
         };
-        let filter = template.filter()?;
+        let (filter, agent) = (template.filter()?, SeccompAgent::of(&template.linux)?);
         let builder = Builder::tenant(&template.linux, &container.folder)?;
         let mut program = Program {
             process: process.clone(),
             filter: filter.as_ref(),
+            agent: agent.as_ref(),
             preserved: &attachment.preserved,
         };
         let ways_in: Vec<_> = entry.iter().flat_map(Entry::descriptors).collect();
-        let keep = attachment.descriptors().chain(ways_in.clone()).collect();
+        let keep = attachment
+            .descriptors()
+            .chain(ways_in.clone())
+            .chain(agent.iter().flat_map(SeccompAgent::descriptors))
+            .collect();
         let place = Place {
             cgroup: cgroup.as_mut(),
             join: entry.as_ref().map_or(&own, |entry| &entry.namespaces),
@@ -109,14 +115,9 @@ impl Tenant<'_> {
             builder.build(&process, attachment.lend_console()?, None)?;
             if !container.record.is_host() {
                 // Running out of keys must not stop an `exec` where the container never had a keyring.
-                let _ = leave_keyring();
+                let _ = super::selinux::set("keycreate", &process).and_then(|()| leave_keyring());
             }
-            let kept: Vec<_> = program
-                .preserved
-                .iter()
-                .map(AsFd::as_fd)
-                .chain([link.as_fd()])
-                .collect();
+            let kept: Vec<_> = program.descriptors().chain([link.as_fd()]).collect();
             srt_sys::process::close_others(&[&kept[..], &ways_in].concat())?;
             program.settle()?;
             link.release()?;
@@ -131,8 +132,11 @@ impl Tenant<'_> {
         // While anyone holds the gate, the guard cannot tell that the sidecar has gone.
         drop(entry);
         tracing::debug!("process {pid} has joined container {}", container.record.id);
-        let mut attend = || {
-            attachment.announce(pid)?;
+        let attend = || {
+            agent
+                .map(|agent| agent.announce(pid, &container.report(Status::Running)))
+                .transpose()?;
+            attachment.announce(pid, "setns")?;
             if !self.attach.detach {
                 attachment.hold_signals()?;
             }

@@ -56,9 +56,7 @@ impl Init<'_> {
         self.build(builder, creator)?;
         // No descriptor of the host's may be open when a path of the image's is followed.
         let kept = program
-            .preserved
-            .iter()
-            .map(AsFd::as_fd)
+            .descriptors()
             .chain([creator.as_fd(), self.listener.as_fd()]);
         srt_sys::process::close_others(&kept.collect::<Vec<_>>())?;
         program.settle()?;
@@ -170,6 +168,7 @@ impl Init<'_> {
                 .context("raising loopback")?;
         }
         if self.new_keyring {
+            super::selinux::set("keycreate", &bundle.process)?;
             leave_keyring()
         } else {
             Ok(())

@@ -24,13 +24,17 @@ mod kill;
 mod limits;
 
 mod namespaces;
+mod net_devices;
 mod node;
 pub mod process;
 mod program;
 mod seal;
+mod seccomp_agent;
+mod selinux;
 mod spawn;
 mod start;
 mod state;
+mod systemd;
 mod template;
 
 pub use attachment::AttachOptions;

@@ -8,6 +8,8 @@ use base64::Engine;
 use base64::alphabet::STANDARD;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use config_translator::oci::SETTINGS_ANNOTATION;
+use config_translator::policy::environment::EnvironmentPolicy;
+use config_translator::policy::network::NetworkPolicy;
 use config_translator::settings::Settings;
 use serde::{Deserialize, Serialize};
 use srt_protocol::json::read_json;
@@ -83,7 +85,21 @@ impl Node {
                 file.display()
             );
         }
+        // The system's log is root's, so an ordinary user who goes by the system's configuration has one of their own.
+        let is_shared = is_rootless() && file.starts_with(SYSTEM_FOLDER);
+        let own_log = || {
+            Some(
+                srt_workspace::sources::state_root()
+                    .ok()
+                    .filter(|root| std::fs::create_dir_all(root).is_ok())?
+                    .join(".events.jsonl"),
+            )
+        };
         Ok(Self {
+            event_log: node
+                .event_log
+                .clone()
+                .map(|log| is_shared.then(own_log).flatten().unwrap_or(log)),
             folder: file.parent().unwrap_or(&file).to_owned(),
             ..node
         })
@@ -114,6 +130,27 @@ impl Node {
             (None, Some(name)) => Some(self.profile(name).context("the node's defaultProfile")?),
         };
         Ok(Some(Layers { profile, own }))
+    }
+
+    /// Reads every profile.
+    pub fn check(&self) -> Result<()> {
+        let files = self
+            .folder
+            .join("profiles")
+            .read_dir()
+            .into_iter()
+            .flatten()
+            .flatten();
+        for name in files
+            .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".json")?.to_owned()))
+        {
+            let layers = [self.profile(&name)?];
+            let checked = NetworkPolicy::new(&layers)
+                .map(drop)
+                .and(EnvironmentPolicy::new(&layers).map(drop));
+            checked.with_context(|| format!("the profile {name}"))?;
+        }
+        Ok(())
     }
 
     fn profile(&self, name: &str) -> Result<Settings> {

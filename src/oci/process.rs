@@ -1,6 +1,6 @@
 //! Reading the `process` of a bundle or of `exec`.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use oci_spec::runtime::{Capability, Process};
 use serde::Deserialize;
 use serde_json::Value;
@@ -82,15 +82,10 @@ pub fn check(process: &Process) -> Result<()> {
             "process.env[{at}] is not of the form NAME=VALUE"
         );
     }
-    if process
-        .selinux_label()
-        .as_ref()
-        .is_some_and(|label| !label.is_empty())
-    {
-        bail!(
-            "process.selinuxLabel is not supported; pass --security-opt label=disable to the engine"
-        );
-    }
+    ensure!(
+        super::selinux::label_of(process).is_none() || super::selinux::is_enabled(),
+        "selinux label is specified in config, but selinux is disabled or not supported"
+    );
     if let Some(profile) = process
         .apparmor_profile()
         .as_ref()

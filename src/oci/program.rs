@@ -1,7 +1,7 @@
 //! The last steps inside a container: becoming its user, and then its program.
 
 use std::ffi::CString;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +18,7 @@ use srt_sys::link::Cause;
 
 use super::account;
 use super::capabilities::Sets;
+use super::seccomp_agent::SeccompAgent;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
@@ -25,11 +26,12 @@ pub struct Program<'a> {
     pub process: Process,
     /// The bundle's seccomp profile.
     pub filter: Option<&'a filter::Program>,
+    pub agent: Option<&'a SeccompAgent>,
     /// Descriptors that the program inherits.
     pub preserved: &'a [OwnedFd],
 }
 
-impl Program<'_> {
+impl<'a> Program<'a> {
     pub fn variables(&self) -> &[String] {
         self.process.env().as_deref().unwrap_or_default()
     }
@@ -124,11 +126,12 @@ impl Program<'_> {
     pub fn drop_rights(&self) -> Result<PathBuf> {
         // As in runc, a folder that only the runtime may enter can still be the working directory.
         let located = self.locate();
+        super::selinux::set("exec", &self.process)?;
         if self.process.no_new_privileges() == Some(true) {
             thread::set_no_new_privs(true)?;
         } else if let Some(filter) = self.filter {
             // Without no_new_privs, loading takes CAP_SYS_ADMIN.
-            filter.load()?;
+            self.load(filter)?;
         }
         let wanted = Sets::of(&self.process);
         privileges::limit_bounding_set(wanted.bounding)?;
@@ -136,6 +139,19 @@ impl Program<'_> {
         wanted.assume()?;
         process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         located.or_else(|_| self.locate())
+    }
+
+    fn load(&self, filter: &filter::Program) -> Result<()> {
+        self.agent
+            .map_or_else(|| filter.load(), |agent| agent.load(filter))
+    }
+
+    /// What must stay open until the program runs.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'a>> + use<'a> {
+        self.preserved
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(self.agent.into_iter().flat_map(SeccompAgent::descriptors))
     }
 
     fn become_user(&self) -> Result<()> {
@@ -163,7 +179,7 @@ impl Program<'_> {
         srt_sys::signal::reset(Signal::SIGPIPE);
         SigSet::empty().thread_set_mask()?;
         match self.filter {
-            Some(filter) if self.process.no_new_privileges() == Some(true) => filter.load(),
+            Some(filter) if self.process.no_new_privileges() == Some(true) => self.load(filter),
             _ => Ok(()),
         }
     }

@@ -44,9 +44,7 @@ pub fn spawn(place: Place<'_>, body: impl FnOnce(&Link) -> Result<()>) -> Result
     let (stage, link) = fork(c"srt-runtime", cgroup, &inherited, |link| {
         // Raising a limit takes rights that the container's user namespace does not give.
         set_limits(process)?;
-        if bundle.is_none() {
-            set_affinity(process)?;
-        }
+        set_affinity(process, bundle.is_none())?;
         join.join()?;
         if new(Kind::User).is_some() {
             namespaces::make(Kind::User)?;
@@ -105,11 +103,20 @@ fn set_limits(process: &Process) -> Result<()> {
     Ok(())
 }
 
-fn set_affinity(process: &Process) -> Result<()> {
-    let affinity = process.exec_cpu_affinity().as_ref();
-    if let Some(cpus) = affinity.and_then(|affinity| affinity.cpu_affinity_final().as_ref()) {
-        set_cpuset_affinity_from_string(nix::unistd::Pid::this(), cpus)
-            .context("process.execCPUAffinity")?;
-    }
-    Ok(())
+/// The runtime's own affinity is not passed on. The kernel cuts the list down to the container's cpuset.
+fn set_affinity(process: &Process, is_exec: bool) -> Result<()> {
+    let affinity = process.exec_cpu_affinity().as_ref().filter(|_| is_exec);
+    let Some(cpus) = affinity.and_then(|affinity| {
+        affinity
+            .cpu_affinity_final()
+            .as_ref()
+            .or(affinity.initial().as_ref())
+    }) else {
+        let mut all = rustix::thread::CpuSet::new();
+        (0..rustix::thread::CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+        let _ = rustix::thread::sched_setaffinity(None, &all);
+        return Ok(());
+    };
+    set_cpuset_affinity_from_string(nix::unistd::Pid::this(), cpus)
+        .context("process.execCPUAffinity")
 }

@@ -6,11 +6,22 @@ use srt_sys::link::Link;
 
 use super::confine::sidecar;
 use super::state::{Container, Status};
+use super::systemd::Readiness;
 use super::{hooks, init};
 
 impl Container {
     /// A container with a policy ends when `tether` does.
+    /// Under systemd it returns once the container is ready.
     pub fn start(&mut self, tether: Option<&Process>) -> Result<()> {
+        let readiness = Readiness::listen(self)?;
+        self.begin(tether)?;
+        let main = self.record.init.map_or(0, |init| init.pid);
+        readiness.map_or(Ok(()), |readiness| {
+            readiness.pass_on(main, || self.init().is_ok_and(|init| init.is_some()))
+        })
+    }
+
+    pub(super) fn begin(&mut self, tether: Option<&Process>) -> Result<()> {
         self.lock()?;
         match self.status()? {
             Status::Created => {}

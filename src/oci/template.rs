@@ -36,6 +36,10 @@ impl Template {
             .clone()
             .filter(|name| !name.is_empty());
         process.set_apparmor_profile(profile.or(first.apparmor_profile().clone()));
+        let label = super::selinux::label_of(&process)
+            .or(super::selinux::label_of(first))
+            .map(str::to_owned);
+        process.set_selinux_label(label);
         process.set_capabilities(
             process
                 .capabilities()

@@ -6,6 +6,11 @@ const CREATE_RULESET_VERSION: libc::c_uint = 1;
 
 /// The kernel's Landlock ABI version, or 0 without Landlock.
 pub fn abi() -> i32 {
+    version().unwrap_or(0)
+}
+
+/// The same, with the reason why there is none.
+pub fn version() -> rustix::io::Result<i32> {
     // SAFETY: with this flag the kernel reads no memory and makes no descriptor.
     let version = unsafe {
         libc::syscall(
@@ -15,7 +20,7 @@ pub fn abi() -> i32 {
             CREATE_RULESET_VERSION,
         )
     };
-    i32::try_from(version).unwrap_or(0).max(0)
+    super::check(version).map(|version| i32::try_from(version).unwrap_or(0))
 }
 
 /// Puts this thread under a ruleset, which another process may have built.

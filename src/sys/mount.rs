@@ -41,6 +41,21 @@ fn change(
         propagation,
         userns_fd: 0,
     };
+    apply(mount, attributes, recursive)
+}
+
+/// Shows the owners of a detached mount's files as `namespace` maps them.
+pub fn map_ids(mount: BorrowedFd<'_>, namespace: BorrowedFd<'_>, recursive: bool) -> Result<()> {
+    let attributes = libc::mount_attr {
+        attr_set: libc::MOUNT_ATTR_IDMAP,
+        attr_clr: 0,
+        propagation: 0,
+        userns_fd: namespace.as_raw_fd().unsigned_abs().into(),
+    };
+    apply(mount, attributes, recursive)
+}
+
+fn apply(mount: BorrowedFd<'_>, attributes: libc::mount_attr, recursive: bool) -> Result<()> {
     // SAFETY: the path and the attributes are valid for the call, and the size is the struct's.
     check(unsafe {
         libc::syscall(

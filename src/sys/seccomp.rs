@@ -131,20 +131,19 @@ impl Listener {
         unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &mut id) }.is_ok()
     }
 
-    fn send(&self, id: u64, val: i64, error: i32, flags: u32) {
+    fn send(&self, id: u64, val: i64, error: i32, flags: u32) -> bool {
         let mut response = libc::seccomp_notif_resp {
             id,
             val,
             error,
             flags,
         };
-        // It fails only if the caller is gone.
         // SAFETY: this request reads a `seccomp_notif_resp`.
-        let _ = unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) };
+        unsafe { self.request(libc::SECCOMP_IOCTL_NOTIF_SEND, &mut response) }.is_ok()
     }
 
-    /// Ends the call with `result`.
-    pub fn answer(&self, id: u64, result: Result<i64>) {
+    /// Ends the call with `result`, and says whether the caller still waited.
+    pub fn answer(&self, id: u64, result: Result<i64>) -> bool {
         match result {
             Ok(value) => self.send(id, value, 0, 0),
             Err(errno) => self.send(id, 0, -errno.raw_os_error(), 0),

@@ -30,10 +30,16 @@ pub(super) fn protected(layer: &Layer, run: &Run) -> Result<Protected, Error> {
     };
     found.add_names(layer, names)?;
     found.add_git(layer, names)?;
-    let temp = pattern::subpath(&run.temp())?;
+    // uv and cargo keep repositories in their caches, which the host does not use.
+    let own = [run.temp()]
+        .into_iter()
+        .chain(layer.caches.iter().map(|cache| cache.kept.clone()));
+    let own = own
+        .map(|folder| pattern::subpath(&folder))
+        .collect::<Result<Vec<_>, _>>()?;
     for filters in [&mut found.frozen, &mut found.pinned] {
         if !filters.is_empty() {
-            *filters = vec![Filter::Any(std::mem::take(filters)).except([temp.clone()])];
+            *filters = vec![Filter::Any(std::mem::take(filters)).except(own.clone())];
         }
     }
     Ok(found)

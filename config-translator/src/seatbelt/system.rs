@@ -33,15 +33,15 @@ const SYSCTLS: [(&str, &str); 4] = [
         "hw.",
         "activecpu busfrequency_compat byteorder cacheconfig cachelinesize_compat cpufamily \
          cpufrequency cpufrequency_compat cputype l1dcachesize_compat l1icachesize_compat \
-         l2cachesize_compat l3cachesize_compat logicalcpu logicalcpu_max machine memsize ncpu \
+         l2cachesize_compat l3cachesize_compat logicalcpu logicalcpu_max machine memsize model ncpu \
          nperflevels optional.arm* packages pagesize pagesize_compat perflevel* physicalcpu \
          physicalcpu_max tbfrequency_compat vectorunit",
     ),
     (
         "kern.",
-        "argmax bootargs hostname maxfiles maxfilesperproc maxproc ngroups osproductversion \
+        "argmax bootargs grade_cputype hostname maxfiles maxfilesperproc maxproc ngroups osproductversion \
          osrelease ostype osvariant_status osversion proc.all* proc.pgrp.* proc.pid.* \
-         secure_kernel tcsm_available tcsm_enable usrstack64 version willshutdown",
+         secure_kernel sysv.* tcsm_available tcsm_enable usrstack64 version willshutdown",
     ),
     ("machdep.", "cpu.* ptrauth_enabled"),
     (

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 use srt_oci::OCI_VERSION;
 
 const MOUNT_OPTIONS: &str = "\
-    async atime bind defaults dev diratime dirsync exec iversion lazytime loud noatime nodev \
+    async atime bind defaults dev diratime dirsync exec idmap iversion lazytime loud noatime nodev \
     nodiratime noexec noiversion nolazytime norelatime nostrictatime nosuid nosymfollow private \
-    ratime rbind rdev rdiratime relatime rexec rnoatime rnodev rnodiratime rnoexec rnorelatime \
+    ratime rbind rdev rdiratime relatime rexec ridmap rnoatime rnodev rnodiratime rnoexec rnorelatime \
     rnostrictatime rnosuid rnosymfollow ro rprivate rrelatime rro rrw rshared rslave \
     rstrictatime rsuid rsymfollow runbindable rw shared silent slave strictatime suid symfollow \
     sync tmpcopyup unbindable";
@@ -33,16 +33,21 @@ pub fn describe() -> Value {
             "cgroup": {"v1": true, "v2": true, "systemd": true, "systemdUser": true, "rdma": false},
             "seccomp": {
                 "enabled": true,
-                "actions": each("SCMP_ACT_", "ALLOW ERRNO KILL KILL_PROCESS KILL_THREAD LOG TRACE TRAP"),
+                "actions": each("SCMP_ACT_", "ALLOW ERRNO KILL KILL_PROCESS KILL_THREAD LOG NOTIFY TRACE TRAP"),
                 "operators": each("SCMP_CMP_", "EQ GE GT LE LT MASKED_EQ NE"),
                 "archs": each("SCMP_ARCH_", if cfg!(target_arch = "x86_64") { "X86_64 X86" } else { "AARCH64" }),
                 "knownFlags": flags,
                 "supportedFlags": flags,
             },
             "apparmor": {"enabled": true},
-            "selinux": {"enabled": false},
+            "selinux": {"enabled": true},
             "intelRdt": {"enabled": false},
-            "mountExtensions": {"idmap": {"enabled": false}},
+            "mountExtensions": {"idmap": {"enabled": true}},
+            "netDevices": {"enabled": true},
+            "memoryPolicy": {
+                "modes": each("MPOL_", "BIND DEFAULT INTERLEAVE LOCAL PREFERRED PREFERRED_MANY WEIGHTED_INTERLEAVE"),
+                "flags": each("MPOL_F_", "NUMA_BALANCING RELATIVE_NODES STATIC_NODES"),
+            },
         },
     })
 }

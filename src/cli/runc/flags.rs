@@ -173,6 +173,9 @@ pub struct Attachment {
     /// Write the process's id to this file
     #[arg(long, value_name = "FILE")]
     pub pid_file: Option<PathBuf>,
+    /// A Unix socket that receives a pidfd of the process
+    #[arg(long, value_name = "PATH")]
+    pub pidfd_socket: Option<PathBuf>,
     /// Pass on this many descriptors after stdio
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub preserve_fds: u16,

@@ -118,6 +118,7 @@ fn creation<'a>(
 fn attach(flags: &Attachment, detach: bool) -> AttachOptions<'_> {
     AttachOptions {
         console_socket: flags.console_socket.as_deref(),
+        pidfd_socket: flags.pidfd_socket.as_deref(),
         pid_file: flags.pid_file.as_deref(),
         preserve_fds: flags.preserve_fds,
         detach,

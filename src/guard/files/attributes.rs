@@ -206,7 +206,7 @@ impl Request<'_> {
     }
 
     /// A pipe or a socket.
-    fn is_anonymous(&self, object: &Object) -> bool {
+    pub(super) fn is_anonymous(&self, object: &Object) -> bool {
         self.state
             .procfs
             .name_of(object.fd.as_fd())

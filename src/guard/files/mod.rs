@@ -15,6 +15,7 @@ mod reads;
 mod recording;
 mod scans;
 mod siblings;
+mod special;
 mod trees;
 mod watcher;
 

@@ -13,7 +13,7 @@ use srt_sys::seccomp::AddFdOptions;
 use super::copy::Content;
 use super::{Change, Keep};
 use crate::calls::At;
-use crate::lookup::{End, Entry, FOLDER, Object, kind, same_file, split};
+use crate::lookup::{End, Entry, FOLDER, Object, kind, split};
 use crate::parked::Wait;
 use crate::procfs::{HANDLE, path_to};
 use crate::request::{Reply, Request};
@@ -41,7 +41,10 @@ impl Opening {
     pub fn attempt(self) -> Result<Reply> {
         // Wherever it is mounted, what it shows depends on who opens it.
         if fstatfs(&self.handle)?.f_type == PROC_SUPER_MAGIC {
-            return if may_truncate_unseen(self.flags) {
+            return if may_truncate_unseen(self.flags)
+                || (self.flags.intersects(OFlags::RWMODE | OFlags::CREATE)
+                    && srt_sys::landlock::abi() == 0)
+            {
                 Err(Errno::ACCESS)
             } else {
                 Ok(Reply::Resume)
@@ -143,6 +146,13 @@ impl Request<'_> {
             }
             End::Entry(_, Some(_)) if exclusive => Err(Errno::EXIST),
             End::Entry(_, None) if !flags.contains(OFlags::CREATE) => Err(Errno::NOENT),
+            // With `O_CREAT` the kernel could be led to make another file.
+            End::Entry(entry, Some(_)) if !writes && self.state.calls.lacks_landlock => {
+                self.open_to_read(entry.into_object()?, flags)
+            }
+            End::Held(object) if !writes && self.state.calls.lacks_landlock => {
+                self.open_to_read(object, flags)
+            }
             End::Entry(_, Some(_)) | End::Held(_) if !writes => {
                 self.open_for_reading(at, flags, resolve)
             }
@@ -155,7 +165,9 @@ impl Request<'_> {
 
     /// For devices, pipes, `/proc` and the private folders, where Landlock's answer is the right one.
     fn leave_to_landlock(&self, flags: OFlags) -> Result<Reply> {
-        if self.state.calls.truncation_is_open && may_truncate_unseen(flags) {
+        if self.state.calls.lacks_landlock
+            || (self.state.calls.truncation_is_open && may_truncate_unseen(flags))
+        {
             return Err(Errno::ACCESS);
         }
         Ok(Reply::Resume)
@@ -176,6 +188,11 @@ impl Request<'_> {
             }
             Some(FileType::Symlink) => return Err(Errno::NOTDIR),
             Some(FileType::Directory) => return Err(Errno::ISDIR),
+            Some(_)
+                if is_kernels(&entry.path) && !is_private && self.state.calls.lacks_landlock =>
+            {
+                return self.open_special(entry.into_object()?, flags);
+            }
             Some(_) if is_kernels(&entry.path) && !is_private => {
                 return self.leave_to_landlock(flags);
             }
@@ -207,26 +224,8 @@ impl Request<'_> {
             mode,
         )?;
         let options = AddFdOptions::new(flags.contains(OFlags::CLOEXEC));
-        let number = self
-            .listener
-            .give(self.id, opened.as_fd(), options)
-            .inspect_err(|errno| {
-                // The kernel would have found that out before it made the file.
-                let is_ours = || {
-                    entry
-                        .status()
-                        .ok()
-                        .flatten()
-                        .zip(rustix::fs::fstat(&opened).ok())
-                        .is_some_and(|(named, own)| same_file(&named, &own) && own.st_size == 0)
-                };
-                if *errno == Errno::MFILE && is_ours() {
-                    let _ = rustix::fs::unlinkat(&entry.folder, &entry.name, AtFlags::empty());
-                }
-            })?;
-        self.given += u32::from(flags.intersects(OFlags::RWMODE));
         self.note_made(&entry);
-        Ok(Reply::Value(number.into()))
+        Ok(Reply::Made(opened, options, entry))
     }
 
     /// Reopening a descriptor, as `/dev/stdout` does. Landlock has a rule for writable stdio.
@@ -264,6 +263,7 @@ impl Request<'_> {
                     .attempt()
                 });
             }
+            _ if self.state.calls.lacks_landlock => return self.open_special(object, flags),
             _ => return self.leave_to_landlock(flags),
         }
         self.open_existing(object, flags)

@@ -301,7 +301,7 @@ impl Request<'_> {
         }
         let (command, mut touched) = (self.command, std::mem::take(&mut self.touched));
         touched.dedup();
-        let writes = matches!(reply, Ok(Reply::File(file, _) | Reply::Emptied(file, _)) if fcntl_getfl(file).is_ok_and(|flags| flags.intersects(OFlags::RWMODE)));
+        let writes = matches!(reply, Ok(Reply::File(file, _) | Reply::Emptied(file, _) | Reply::Made(file, ..)) if fcntl_getfl(file).is_ok_and(|flags| flags.intersects(OFlags::RWMODE)));
         let (has_written, writes) = (self.has_written, u32::from(writes) + self.given);
         let _ = self.as_owner(|recording| {
             if has_written {

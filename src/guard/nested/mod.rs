@@ -138,6 +138,10 @@ impl Request<'_> {
             self.domain.chain().count() <= MAX_DEPTH,
             "sandboxes nest at most {MAX_DEPTH} deep"
         );
+        ensure!(
+            !self.state.calls.lacks_landlock,
+            "without Landlock it cannot hold another"
+        );
         let mut policy = asked.policy()?;
         policy.files.expand_reads()?;
         ensure!(

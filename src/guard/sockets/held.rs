@@ -31,6 +31,9 @@ impl Request<'_> {
     pub(crate) fn socket(&mut self, family: u32, kind: u32, protocol: u32) -> Result<Reply> {
         let family = AddressFamily::from_raw(family.try_into().map_err(|_| Errno::AFNOSUPPORT)?);
         let (kind, flags) = type_and_flags(kind);
+        if self.state.calls.relays_notices && family == AddressFamily::UNIX {
+            return self.notice_socket(flags);
+        }
         let protocol = protocol.try_into().ok().map(Protocol::from_raw);
         let socket = socket_with(family, kind, flags | SocketFlags::CLOEXEC, protocol)?;
         let options = AddFdOptions::new(flags.contains(SocketFlags::CLOEXEC));

@@ -4,12 +4,14 @@
 //! socket: another thread could put a Unix socket under the same number.
 
 mod held;
+mod notices;
 pub mod tcp;
 pub mod unix;
 
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 
+pub use notices::NOTIFY_SOCKET;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{socket_domain, socket_type};
@@ -26,6 +28,7 @@ const MAX_ADDRESS: usize = 128;
 #[derive(Default)]
 pub struct SocketState {
     held: held::Held,
+    pub(crate) notices: notices::Notices,
     bound: unix::Bound,
     pub listening: tcp::Listening,
     /// Of the guard's network namespace.

@@ -88,6 +88,11 @@ impl Request<'_> {
             return Ok(Reply::Resume);
         }
         let connecting = match parse(&raw) {
+            Name::Path(text)
+                if self.state.calls.relays_notices && text == super::NOTIFY_SOCKET.as_bytes() =>
+            {
+                return Ok(DONE);
+            }
             Name::Path(text) => {
                 let found = self.object(libc::AT_FDCWD, text, AtFlags::empty());
                 let target = found.inspect_err(|errno| {

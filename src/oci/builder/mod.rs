@@ -6,6 +6,7 @@
 
 mod copy_up;
 mod diagnosis;
+mod idmap;
 mod mounts;
 mod options;
 pub mod procfs;
@@ -74,7 +75,10 @@ impl Builder {
             .iter()
             .filter(|namespace| ours(namespace.typ()));
         linux.set_namespaces(Some(namespaces.cloned().collect()));
-        linux.set_rootfs_propagation(mounts.root_propagation());
+        linux
+            .set_rootfs_propagation(mounts.root_propagation())
+            .set_net_devices(None)
+            .set_mount_label(None);
         let mut spec = bundle.spec.clone();
         spec.root_mut()
             .iter_mut()

@@ -11,6 +11,7 @@ use srt_sandbox::cgroup;
 use srt_sandbox::cgroup::Cgroup;
 use srt_sys::procfs::is_rootless;
 
+use super::idmap::Mapping;
 use super::options::{prevails, propagation, take, translate};
 use super::staging::Staging;
 use super::{copy_up, procfs};
@@ -35,6 +36,7 @@ pub struct Mounts {
     read_only_root: bool,
     /// `linux.maskedPaths`, which can bury a mount.
     masked: Vec<String>,
+    label: Option<String>,
 }
 
 impl Mounts {
@@ -56,6 +58,7 @@ impl Mounts {
             staging: Staging::default(),
             root_propagation,
             read_only_root,
+            label: bundle.mount_label().map(str::to_owned),
             masked: bundle.linux.masked_paths().clone().unwrap_or_default(),
         };
         // libcontainer makes the links in /dev by a path of the host's, which would follow this one.
@@ -102,7 +105,14 @@ impl Mounts {
         let (destination, in_image) = self.resolve(&bundle.rootfs, &named)?;
         check_destination(&kind, &source, &named, &destination)?;
         let is_mapped = bundle.namespace(LinuxNamespaceType::User).is_some() && !is_rootless();
-        let source = if is_bind && is_mapped {
+        let source = if let Some(mapping) = Mapping::of(&mount, &mut options, bundle)? {
+            ensure!(is_bind, "only a bind mount can be idmapped");
+            self.staging.take_mapped(
+                &source,
+                options.iter().any(|word| word == "rbind"),
+                &mapping,
+            )?
+        } else if is_bind && is_mapped {
             self.staging.take(source)?
         } else {
             source
@@ -157,7 +167,19 @@ impl Mounts {
             take(&mut options, &["ro"]);
             late |= MountAttrFlags::MOUNT_ATTR_RDONLY;
         }
+        // Only a filesystem of the container's own can have one label for all.
+        if matches!(&*kind, "tmpfs" | "devpts") || hierarchies.is_some() {
+            options.extend(
+                self.label
+                    .iter()
+                    .filter(|_| !options.iter().any(|word| word.starts_with("context=")))
+                    .map(|label| format!("context={label}"))
+                    .collect::<Vec<_>>(),
+            );
+        }
         mount
+            .set_uid_mappings(None)
+            .set_gid_mappings(None)
             .set_typ(Some(kind))
             .set_source(Some(source))
             .set_destination(destination);
@@ -237,6 +259,19 @@ impl Mounts {
             let buried = self.entries[at + 1..]
                 .iter()
                 .any(|later| path.starts_with(later.mount.destination()));
+            if let Some(label) = self
+                .label
+                .as_ref()
+                .filter(|_| !buried && entry.mount.typ().as_deref() == Some("mqueue"))
+            {
+                fs::fsetxattr(
+                    open_folder(root.as_fd(), path)?,
+                    "security.selinux",
+                    label.as_bytes(),
+                    fs::XattrFlags::empty(),
+                )
+                .context("linux.mountLabel")?;
+            }
             if !buried {
                 entry
                     .finish(root.as_fd(), &self.masked)

@@ -28,15 +28,6 @@ pub fn propagation(word: &str) -> Option<(&'static str, u64, bool)> {
 /// The options of `mount` in the form that libcontainer needs.
 pub fn translate(mount: &Mount) -> Result<Vec<String>> {
     let mut options = mount.options().clone().unwrap_or_default();
-    let mut mappings = mount
-        .uid_mappings()
-        .iter()
-        .chain(mount.gid_mappings())
-        .flatten();
-    ensure!(
-        mappings.next().is_none() && !take(&mut options, &["idmap", "ridmap"]),
-        "idmapped mounts are not supported"
-    );
     ensure!(
         !take(&mut options, &["remount"]),
         "the option remount is not supported"

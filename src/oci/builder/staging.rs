@@ -1,4 +1,5 @@
-//! Bind sources that a container's root, in a user namespace, has no right to walk to.
+//! Bind sources that a container's root, in a user namespace, has no right to walk to, or
+//! that are idmapped.
 //!
 //! They are taken outside, and shown to libcontainer under a path that it can reach.
 
@@ -49,6 +50,27 @@ impl Staging {
         Ok(place(self.0.len() - 1))
     }
 
+    /// Gives the path of `source` with its owners mapped.
+    pub fn take_mapped(
+        &mut self,
+        source: &Path,
+        is_tree: bool,
+        mapping: &super::idmap::Mapping,
+    ) -> Result<PathBuf> {
+        let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        flags.set(OpenTreeFlags::AT_RECURSIVE, is_tree);
+        let tree = open_tree(CWD, source, flags)
+            .with_context(|| format!("its source {}", source.display()))?;
+        srt_sys::mount::map_ids(
+            tree.as_fd(),
+            mapping.namespace.as_fd(),
+            mapping.is_recursive,
+        )
+        .context("idmap, which not every filesystem supports")?;
+        self.0.push(tree);
+        Ok(place(self.0.len() - 1))
+    }
+
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.0.iter().map(AsFd::as_fd)
     }
@@ -58,8 +80,8 @@ impl Staging {
         if self.0.is_empty() {
             return Ok(());
         }
-        // Made from a new user namespace, it passes nothing back to the host's.
         namespaces::make(Kind::Mount)?;
+        rustix::mount::mount_change(PLACE, rustix::mount::MountPropagationFlags::PRIVATE)?;
         mount("tmpfs", PLACE, "tmpfs", MountFlags::empty(), None)?;
         for (index, tree) in self.0.iter().enumerate() {
             match FileType::from_raw_mode(fstat(tree)?.st_mode) {

@@ -20,6 +20,14 @@ pub fn check(bundle: &Bundle, join: &Namespaces, layers: &[Settings]) -> Result<
     }
     layers.iter().try_for_each(refuse_lenient)?;
     launch::terminal::refuse_folders()?;
+    ensure!(
+        bundle.makes(Kind::Mount),
+        "linux.namespaces: a container with a policy needs a new mount namespace"
+    );
+    ensure!(
+        !crate::seccomp_agent::is_wanted(&bundle.linux)?,
+        "linux.seccomp: a process can have one listener, and under a policy that is the guard's, so SCMP_ACT_NOTIFY cannot be used"
+    );
 
     let is_admin = Sets::of(&bundle.process)
         .bounding

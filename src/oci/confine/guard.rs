@@ -137,6 +137,8 @@ fn start(
         )
         .context("process.apparmorProfile")?;
     }
+    crate::selinux::set("current", &program.process)
+        .context("the guard needs the policy module in deploy/selinux")?;
     // It reads each caller's arguments, and takes on that caller's ids.
     let has_one_user = bundle.is_host() && !process::geteuid().is_root();
     let ids = if has_one_user {

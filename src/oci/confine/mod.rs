@@ -53,6 +53,8 @@ pub struct Plan {
     /// Whether `network.publish` may take a privileged port.
     #[serde(default)]
     binds_low_ports: bool,
+    #[serde(default)]
+    mount_label: Option<String>,
     /// The runtime's own folders, which a host bundle would otherwise see.
     state_root: PathBuf,
     node_folder: PathBuf,
@@ -128,6 +130,7 @@ impl Plan {
             hosts: source("/etc/hosts").filter(|_| node.resolv_conf.is_none()),
             resolv_conf: node.resolv_conf.clone().or(source("/etc/resolv.conf")),
             shares_with,
+            mount_label: bundle.mount_label().map(str::to_owned),
             state_root: root.path().to_owned(),
             node_folder: node.folder.clone(),
             roots: opens_tls

@@ -44,6 +44,7 @@ pub struct SetUp {
 }
 
 pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<SetUp> {
+    mounts::label_with(bundle.mount_label());
     let (mut layers, process) = (plan.layers.stack(), &program.process);
     spare_pause(bundle, &mut layers);
     let mut context = Context::new(
@@ -172,11 +173,16 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     } else {
         Watch::Nothing
     };
+    let usual = Calls::new(policy, watch);
+    let relays_notices = !usual.all_unix_sockets
+        && program.variable("NOTIFY_SOCKET") == Some(srt_guard::sockets::NOTIFY_SOCKET);
     let calls = Calls {
+        relays_notices,
+        confines_datagrams: usual.confines_datagrams && !relays_notices,
         user_namespaces: layers
             .iter()
             .all(|layer| layer.allow_nested_user_namespaces),
-        ..Calls::new(policy, watch)
+        ..usual
     };
     // Each `exec` is a Landlock domain of its own, and must be able to signal the others.
     let options = LandlockOptions {
@@ -205,11 +211,10 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
 /// A Pod's pause container gets the Pod's settings but not its volumes, so it lacks a CA that they
 /// name, and has no use for one. Forging the mark gains nothing: there is then no key to hide.
 fn spare_pause(bundle: &Bundle, layers: &mut [Settings]) {
-    let mark = bundle
-        .spec
-        .annotations()
-        .as_ref()
-        .and_then(|all| all.get("io.kubernetes.cri.container-type"));
+    let mark = bundle.spec.annotations().as_ref().and_then(|all| {
+        all.get("io.kubernetes.cri.container-type")
+            .or(all.get("io.kubernetes.cri-o.ContainerType"))
+    });
     let sections = layers
         .iter_mut()
         .filter_map(|layer| layer.network.tls_terminate.as_mut());

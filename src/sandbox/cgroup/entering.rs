@@ -39,10 +39,16 @@ impl Cgroup {
             )
         };
         if self.is_scope() && self.folders.is_empty() {
-            through_systemd(self)
-                .with_context(|| format!("asking systemd for the scope {}", self.name.display()))?;
+            (if self.properties.is_empty() {
+                through_systemd(self)
+            } else {
+                self.start_unit(number)
+            })
+            .with_context(|| format!("asking systemd for the scope {}", self.name.display()))?;
             let folder = folder_of(number, UNIFIED, MOUNT.as_ref())
                 .context("systemd's scope is out of view")?;
+            // systemd knows nothing of some controllers, such as hugetlb.
+            folder.parent().map(super::hierarchy::hand_down_controllers);
             self.folders.insert(UNIFIED.to_owned(), folder);
             if self.processes() != [number] {
                 self.folders.clear();

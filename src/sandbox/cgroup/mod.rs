@@ -11,6 +11,7 @@ mod hierarchy;
 mod members;
 mod nested;
 mod resources;
+mod unit;
 mod usage;
 
 use std::collections::BTreeMap;
@@ -66,6 +67,9 @@ pub struct Cgroup {
     /// Empty until systemd has made the scope.
     folders: BTreeMap<String, PathBuf>,
     resources: Resources,
+    /// Of the scope, in `busctl`'s words.
+    #[serde(skip)]
+    properties: Vec<Vec<String>>,
 }
 
 impl Cgroup {
@@ -94,6 +98,7 @@ impl Cgroup {
         let cgroup = Self {
             name: Path::new("/").join(parts),
             driver: Driver::Files,
+            properties: Vec::new(),
             folders,
             resources,
         };
@@ -123,6 +128,7 @@ impl Cgroup {
         Ok(Self {
             name: name.into(),
             driver: Driver::Systemd,
+            properties: Vec::new(),
             folders: BTreeMap::new(),
             resources,
         })

@@ -63,6 +63,7 @@ impl Cgroup {
         Ok(Self {
             name: name.into(),
             driver: Driver::Nested,
+            properties: Vec::new(),
             folders,
             resources,
         })

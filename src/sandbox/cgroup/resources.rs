@@ -129,6 +129,33 @@ impl Resources {
         Ok(resources)
     }
 
+    /// libcgroups knows no `max` in `unified`, and tells systemd a quota as if it were for a second.
+    fn for_systemd(&self) -> Result<Self> {
+        let mut own = self.clone();
+        let Some(Value::Object(files)) = own.0.get_mut("unified") else {
+            return Ok(own);
+        };
+        let bandwidth = files.remove("cpu.max");
+        // It would convert this as if it were version 1's shares. A delegated scope keeps what is written.
+        files.remove("cpu.weight");
+        for value in files
+            .values_mut()
+            .filter(|value| value.as_str().map(str::trim) == Some("max"))
+        {
+            *value = u64::MAX.to_string().into();
+        }
+        let mut words = bandwidth
+            .iter()
+            .filter_map(Value::as_str)
+            .flat_map(str::split_whitespace)
+            .map(|word| word.parse::<i64>().unwrap_or(-1));
+        match words.next() {
+            Some(quota) => own
+                .with(&json!({"cpu": {"quota": quota, "period": words.next().unwrap_or(100_000)}})),
+            None => Ok(own),
+        }
+    }
+
     fn typed(&self) -> Result<LinuxResources> {
         serde_json::from_value(Value::Object(self.0.clone())).context("linux.resources")
     }
@@ -227,10 +254,12 @@ impl Resources {
                 };
                 // systemd must know, or it would undo the limit when it reloads. It says nothing of a
                 // controller that it lacks, so the files are written as well.
-                systemd
-                    .as_ref()
-                    .map(|manager| manager.apply(&options))
-                    .transpose()?;
+                if let Some(manager) = &systemd {
+                    manager.apply(&ControllerOpt {
+                        resources: &part.for_systemd()?.typed()?,
+                        ..options.clone()
+                    })?;
+                }
                 // Most containers have this limit alone, and a version 1 manager is slow to make.
                 if let Some(most) = most {
                     let folder = cgroup
@@ -260,6 +289,17 @@ impl Resources {
                         Err(error)
                     }
                 })?;
+                // libcgroups takes a difference of 0 for none.
+                let swap = part
+                    .get("memory", "swap")
+                    .filter(|swap| swap.is_u64() && Some(*swap) == part.get("memory", "limit"));
+                if let Some(file) = cgroup
+                    .folder("memory")
+                    .map(|folder| folder.join("memory.swap.max"))
+                    .filter(|file| swap.is_some() && file.exists())
+                {
+                    write(&file, 0)?;
+                }
                 anyhow::Ok(())
             };
             apply().with_context(|| format!("linux.resources.{section}"))?;

@@ -97,8 +97,8 @@ pub struct LandlockOptions<'a> {
 
 /// Call it in the finished root, with the workload's stdio.
 pub fn workload_ruleset(options: &LandlockOptions<'_>) -> Result<Option<OwnedFd>> {
-    // The first version lets no file move between folders.
-    if srt_sys::landlock::abi() < 2 {
+    // The first version lets no file move between folders, which matters unless the guard moves them.
+    if srt_sys::landlock::abi() < 2 - i32::from(options.refuses_writes) {
         return Ok(None);
     }
     let hides = options.host_devices.is_some();

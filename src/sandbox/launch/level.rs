@@ -9,6 +9,8 @@ use srt_sys::filter::Filter;
 
 pub const WEAKER: &str = r#"set "enableWeakerNestedSandbox": true"#;
 
+const NO_LANDLOCK: &str = "Landlock is off, or not in this kernel";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
     /// Namespaces and the guard.
@@ -30,6 +32,10 @@ impl Level {
         }
         match guard_obstacle() {
             None => Ok(Self::Full),
+            Some(NO_LANDLOCK) if settings.enable_weaker_nested_sandbox => Ok(Self::Full),
+            Some(NO_LANDLOCK) => bail!(
+                "{NO_LANDLOCK}, so only the guard and mounts could hold the command. To run so, {WEAKER}. `srt-runtime doctor` tells more"
+            ),
             Some(_) if settings.enable_weaker_nested_sandbox => Ok(Self::Unguarded),
             Some(obstacle) => bail!(
                 "the guard cannot run: {obstacle}. To run with mounts that protect only the files \
@@ -40,8 +46,8 @@ impl Level {
 
     pub fn without_namespaces(self, settings: &Settings, cause: &anyhow::Error) -> Result<Self> {
         ensure!(
-            self == Self::Full,
-            "neither the guard nor user namespaces work here ({cause}); see `srt-runtime doctor`"
+            self == Self::Full && guard_obstacle().is_none(),
+            "neither Landlock with the guard nor user namespaces work here ({cause}); see `srt-runtime doctor`"
         );
         ensure!(
             settings.enable_weaker_nested_sandbox,
@@ -71,14 +77,12 @@ pub fn refuse_lenient(settings: &Settings) -> Result<()> {
 
 /// Why a process started from this one could not have a guard.
 pub fn guard_obstacle() -> Option<&'static str> {
-    let flags =
-        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-    if !srt_sys::seccomp::supports(flags) {
-        Some("it needs seccomp notification as of Linux 5.19")
-    } else if srt_sys::landlock::abi() < 2 {
-        Some("Landlock is off; add it to the kernel's lsm= parameter")
+    if !srt_sys::seccomp::supports(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER) {
+        Some("the kernel has no seccomp notification")
     } else if srt_sys::seccomp::is_filtered() && try_listening().is_err() {
         Some("another program already listens to this process's seccomp filters")
+    } else if srt_sys::landlock::abi() == 0 {
+        Some(NO_LANDLOCK)
     } else {
         None
     }

@@ -41,7 +41,11 @@ impl Program {
 
     /// Adds the filter to this thread, and returns the descriptor for its notifications.
     pub fn load_with_listener(&self) -> rustix::io::Result<OwnedFd> {
-        crate::seccomp::load_with_listener(&self.instructions, self.flags)
+        let load = |flags| crate::seccomp::load_with_listener(&self.instructions, flags);
+        match load(self.flags) {
+            Err(Errno::INVAL) => load(self.flags & !libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV),
+            loaded => loaded,
+        }
     }
 }
 
@@ -78,6 +82,13 @@ impl Filter {
                 | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV,
         }
     }
+}
+
+/// Whether a call that the guard has received goes on waiting through a signal, as from Linux 5.19.
+pub fn waits_through_signals() -> bool {
+    crate::seccomp::supports(
+        libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV,
+    )
 }
 
 fn native_number(name: &str) -> Option<u32> {

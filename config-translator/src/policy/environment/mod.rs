@@ -148,6 +148,10 @@ impl EnvironmentPolicy {
             set(&mut variables, "TMPDIR", temp);
             // tmux goes by its own variable, and otherwise by `/tmp`.
             set(&mut variables, "TMUX_TMPDIR", temp);
+            if cfg!(target_os = "macos") {
+                // The host's xcrun would run the tools that its own cache names.
+                set(&mut variables, "xcrun_db", temp.join("xcrun_db"));
+            }
         }
         if let Some(address) = surroundings.proxy {
             proxy::point_at(&mut variables, address, surroundings.secret);

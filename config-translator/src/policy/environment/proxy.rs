@@ -64,6 +64,24 @@ pub(super) fn point_at(variables: &mut Variables, address: SocketAddr, secret: O
     );
     set(variables, "CLOUDSDK_PROXY_PORT", address.port().to_string());
     if let Some(secret) = secret {
+        // With no guard to carry a direct connection, each of these needs telling.
+        for name in ["NO_PROXY", "no_proxy"] {
+            set(variables, name, "localhost,127.0.0.1,::1");
+        }
+        set(variables, "NODE_USE_ENV_PROXY", "1");
+        let java = ["http", "https"].map(|kind| format!("-D{kind}.proxyHost={} -D{kind}.proxyPort={} -D{kind}.proxyUser={USER} -D{kind}.proxyPassword={secret}", address.ip(), address.port()));
+        let java = format!(
+            "{} -Djdk.http.auth.tunneling.disabledSchemes=",
+            java.join(" ")
+        );
+        let own = super::get(variables, "JAVA_TOOL_OPTIONS")
+            .unwrap_or_default()
+            .replace(&java, "");
+        set(
+            variables,
+            "JAVA_TOOL_OPTIONS",
+            format!("{} {java}", own.trim()).trim(),
+        );
         set(variables, "CLOUDSDK_PROXY_USERNAME", USER);
         set(variables, "CLOUDSDK_PROXY_PASSWORD", secret);
     }

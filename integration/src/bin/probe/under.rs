@@ -19,13 +19,17 @@ fn instruction(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
 
 /// Fails `call` with `errno`, if its first argument has a bit of `mask` or there is no mask.
 fn refusal(call: c_long, mask: Option<c_int>, errno: c_int) -> [sock_filter; 5] {
+    refusal_by(0, call, mask, errno)
+}
+
+fn refusal_by(argument: u32, call: c_long, mask: Option<c_int>, errno: c_int) -> [sock_filter; 5] {
     let test = mask.map_or(instruction(BPF_JMP | BPF_JA, 0, 0, 0), |mask| {
         instruction(BPF_JMP | BPF_JSET, mask.unsigned_abs(), 0, 1)
     });
     [
         instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0, 0),
         instruction(BPF_JMP | BPF_JEQ, call.try_into().unwrap(), 0, 3),
-        instruction(BPF_LD | BPF_W | BPF_ABS, 16, 0, 0),
+        instruction(BPF_LD | BPF_W | BPF_ABS, 16 + 8 * argument, 0, 0),
         test,
         instruction(BPF_RET, SECCOMP_RET_ERRNO | errno.unsigned_abs(), 0, 0),
     ]
@@ -43,6 +47,13 @@ pub fn run(conditions: &str, command: &[&str]) -> io::Result<()> {
             ),
             // As under AppArmor on Ubuntu: the namespaces are made, and are of no use.
             "no-mounts" => program.extend(refusal(SYS_mount, None, EACCES)),
+            // As before Linux 5.19.
+            "no-killable-wait" => program.extend(refusal_by(
+                1,
+                SYS_seccomp,
+                SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV.try_into().ok(),
+                EINVAL,
+            )),
             "no-getfd" => program.extend(refusal(SYS_pidfd_getfd, None, EPERM)),
             "no-landlock" => program.extend(refusal(SYS_landlock_create_ruleset, None, EOPNOTSUPP)),
             other => panic!("no condition is named {other}"),

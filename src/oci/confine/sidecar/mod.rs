@@ -169,6 +169,7 @@ impl<'a> Sidecar<'a> {
         let inside = inside
             .pop()
             .context("the sidecar has too many open files")?;
+        srt_sandbox::launch::mounts::label_with(plan.mount_label.as_deref());
         let (watcher, refreshed) = Watcher::start(&layers, start, &secrets, inside.into())?;
         let mut reports = vec![events];
         if let Some(owner) = owner {

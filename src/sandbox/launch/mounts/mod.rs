@@ -9,6 +9,7 @@ pub mod trees;
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+pub use trees::label_with;
 
 use anyhow::{Context, Result, bail};
 use config_translator::oci;

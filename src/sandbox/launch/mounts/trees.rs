@@ -102,6 +102,9 @@ pub fn make_from(
     parameters: &[&str],
 ) -> rustix::io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    if let Some(label) = LABEL.get().filter(|_| kind == "tmpfs") {
+        rustix::mount::fsconfig_set_string(&context, "context", label)?;
+    }
     fsconfig_set_string(&context, "source", source)?;
     for parameter in parameters {
         match parameter.split_once('=') {
@@ -111,4 +114,11 @@ pub fn make_from(
     }
     fsconfig_create(&context)?;
     fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)
+}
+
+static LABEL: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+
+/// Gives an SELinux label to each tmpfs that this process and its children make.
+pub fn label_with(label: Option<&str>) {
+    label.inspect(|label| _ = LABEL.set((*label).to_owned()));
 }
