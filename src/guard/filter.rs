@@ -41,6 +41,10 @@ pub struct Calls {
     pub confines_datagrams: bool,
     /// A write that no rule names is put to the owner.
     pub asks_writes: bool,
+    /// The proxy is told of each port that the workload listens on.
+    pub announces_ports: bool,
+    /// The container's addresses in the engine's namespace, which inside stand for its own loopback.
+    pub own_addresses: [Option<std::net::IpAddr>; 2],
     /// Its user namespace has this user and group, and no other.
     pub sole_ids: Option<[u32; 2]>,
     /// The workload may make user namespaces.

@@ -25,7 +25,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use config_translator::policy::files::PathChange;
+use config_translator::policy::files::{FilePolicy, PathChange};
 use domain::Domain;
 pub use domain::{Setup, Watch};
 pub use files::{Recording, held};
@@ -59,6 +59,8 @@ struct State {
     /// How many have been put to the owner.
     questions: u64,
     recording: Option<Recording>,
+    /// In audit mode, the rules whose refusals are only reported.
+    audited: Option<FilePolicy>,
 }
 
 impl Guard {
@@ -74,6 +76,7 @@ impl Guard {
             sockets: sockets::SocketState::default(),
             questions: 0,
             recording: None,
+            audited: None,
         };
         Ok(Self {
             listeners: Vec::new(),
@@ -109,6 +112,11 @@ impl Guard {
             true,
         ));
         self.state.identities.restore();
+    }
+
+    /// Reports each allowed change that `files` would refuse.
+    pub fn audit(&mut self, files: FilePolicy) {
+        self.state.audited = Some(files);
     }
 
     /// Where the old state of what changes is kept, if anywhere.

@@ -298,9 +298,14 @@ impl Request<'_> {
     }
 
     pub fn report(&self, operation: Operation, target: &Path, verdict: &Verdict) {
+        self.domain
+            .report(self.record_of(operation, target, verdict));
+    }
+
+    pub fn record_of(&self, operation: Operation, target: &Path, verdict: &Verdict) -> AuditRecord {
         let mut act = AuditRecord::new(operation, target.to_string_lossy().into_owned(), verdict);
         act.program = self.state.procfs.program(self.caller);
         act.command = self.command;
-        self.domain.report(act);
+        act
     }
 }

@@ -143,6 +143,10 @@ impl Bundle {
             .filter(|label| !label.is_empty() && super::selinux::is_enabled())
     }
 
+    pub fn origin(&self) -> Option<srt_protocol::cluster::Origin> {
+        srt_protocol::cluster::Origin::of(|key| self.spec.annotations().as_ref()?.get(key))
+    }
+
     pub fn whole_spec(&self) -> Spec {
         let mut spec = self.spec.clone();
         spec.set_process(Some(self.process.clone()))

@@ -103,9 +103,12 @@ impl Creation<'_> {
             bundle.process.terminal() == Some(true),
         )?;
         root.check_free(self.id)?;
-        let layers = self
-            .node
-            .layers(&bundle.spec.annotations().clone().unwrap_or_default())?;
+        let layers = match super::confine::cluster::layers(self.node, bundle.origin().as_ref())? {
+            None => self
+                .node
+                .layers(&bundle.spec.annotations().clone().unwrap_or_default())?,
+            layers => layers,
+        };
         let layers = layers.or(bundle.is_host().then(Layers::default));
         let mut join = Namespaces::named_in(bundle.namespaces())?;
         if !bundle.is_host() {
@@ -226,6 +229,9 @@ impl Creation<'_> {
             attachment,
             listener: &listener,
             new_keyring: !self.no_new_keyring,
+            no_pivot: self.no_pivot
+                && !bundle.is_host()
+                && bundle.makes(oci_spec::runtime::LinuxNamespaceType::Mount),
         };
         let program = Program {
             process: template.process.clone(),

@@ -34,6 +34,7 @@ pub struct Init<'a> {
     pub attachment: &'a Attachment,
     pub listener: &'a Listener,
     pub new_keyring: bool,
+    pub no_pivot: bool,
 }
 
 /// Whether building stops half-way for hooks.
@@ -76,7 +77,7 @@ impl Init<'_> {
         let starter = await_start(self.listener, &ending)?;
         drop(ending);
         let begin = || {
-            let (state, _) = starter.receive::<Value>()?;
+            let (state, mut siblings) = starter.receive::<Value>()?;
             let launch = |program: &Program<'_>, path: &Path| {
                 program.finish()?;
                 hooks::run(
@@ -88,11 +89,13 @@ impl Init<'_> {
                 program.execute(path)
             };
             match self.plan {
-                Some(plan) => {
-                    guard::confine(plan, self.bundle, &mut program, &starter, |program| {
-                        launch(program, &program.drop_rights()?)
-                    })
-                }
+                Some(plan) => guard::confine(
+                    (plan, siblings.pop().map(Into::into)),
+                    self.bundle,
+                    &mut program,
+                    &starter,
+                    |program| launch(program, &program.drop_rights()?),
+                ),
                 None => launch(&program, &path),
             }
         };
@@ -106,7 +109,7 @@ impl Init<'_> {
 
     fn build(&self, builder: Builder, creator: &Link) -> Result<()> {
         let (bundle, hooks) = (self.bundle, self.hooks());
-        let interlude: Interlude<'_> = &|| {
+        let run_hooks = || {
             creator.release()?;
             let (state, _) = creator.receive::<Value>()?;
             // It may run on a thread that was started before the namespaces were made.
@@ -118,8 +121,16 @@ impl Init<'_> {
                 None,
             )
         };
+        let interlude: Interlude<'_> = &|| {
+            pauses(bundle).then(run_hooks).transpose()?;
+            if self.no_pivot {
+                Namespaces::of("self")?.join()?;
+                procfs::detach_hosts(&bundle.rootfs)?;
+            }
+            Ok(())
+        };
         let (interlude, console) = (
-            pauses(bundle).then_some(interlude),
+            (pauses(bundle) || self.no_pivot).then_some(interlude),
             self.attachment.lend_console()?,
         );
         let Some(mounts) = self.mounts else {

@@ -12,6 +12,7 @@ use config_translator::policy::environment::EnvironmentPolicy;
 use config_translator::policy::network::NetworkPolicy;
 use config_translator::settings::Settings;
 use serde::{Deserialize, Serialize};
+use srt_protocol::cluster::{self, PodPolicy};
 use srt_protocol::json::read_json;
 use srt_sys::procfs::is_rootless;
 
@@ -19,7 +20,7 @@ pub const PROFILE_ANNOTATION: &str = "io.srt.profile";
 const UNCONFINED: &str = "unconfined";
 use srt_workspace::sources::{SYSTEM_FOLDER, node_folders};
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Node {
     default_profile: Option<String>,
@@ -38,27 +39,101 @@ pub struct Layers {
     pub profile: Option<Settings>,
     /// The container's own, which can only narrow the profile.
     pub own: Option<Settings>,
+    /// What the cluster says of its Pod. That lies between the two.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<PodPolicy>,
 }
 
 impl Layers {
     /// Refuses the keys by which a container would have its sidecar connect to a socket of the node.
     pub fn keep_off_the_node(&self) -> Result<()> {
         ensure!(
-            self.own.iter().all(|own| own.network.mitm_proxy.is_none()),
+            self.own
+                .iter()
+                .chain(self.cluster.iter().flat_map(|pod| &pod.policies))
+                .all(|own| own.network.mitm_proxy.is_none()),
             "network.mitmProxy names a socket of the node, so only a profile can set it"
         );
         Ok(())
     }
 
+    /// The operator's layers.
+    pub fn ceilings(&self) -> Vec<Settings> {
+        self.profile
+            .iter()
+            .chain(self.cluster.iter().flat_map(|pod| &pod.ceilings))
+            .cloned()
+            .collect()
+    }
+
+    /// The layers that nothing widens, and the container's own.
+    pub fn enforced(&self) -> (Vec<Settings>, Option<Settings>) {
+        let mut ceilings = self.ceilings();
+        let audited = self.audited();
+        ceilings.extend(audited.iter().map(relaxed));
+        ceilings.extend(
+            self.cluster
+                .iter()
+                .filter(|pod| !pod.audit)
+                .flat_map(|pod| pod.policies.clone()),
+        );
+        (ceilings, self.own.clone().filter(|_| audited.is_empty()))
+    }
+
+    /// The layers whose refusals are only reported.
+    pub fn audited(&self) -> Vec<Settings> {
+        let Some(pod) = self.cluster.as_ref().filter(|pod| pod.audit) else {
+            return Vec::new();
+        };
+        let layers = Vec::from_iter(pod.policies.iter().chain(&self.own).cloned());
+        if layers.is_empty() {
+            vec![Settings::default()]
+        } else {
+            layers
+        }
+    }
+
+    /// Whether the ports that the engine declares are published.
+    pub fn takes_declared_ports(&self) -> bool {
+        self.stack()
+            .iter()
+            .all(|layer| layer.network.declared_ports != Some(false))
+    }
+
     /// Outermost first. With neither, the empty settings apply: no network.
     pub fn stack(&self) -> Vec<Settings> {
-        let stack: Vec<_> = self.profile.iter().chain(&self.own).cloned().collect();
+        let (mut stack, own) = self.enforced();
+        stack.extend(own);
         if stack.is_empty() {
             vec![Settings::default()]
         } else {
             stack
         }
     }
+}
+
+/// `settings` with every host and every write allowed. What they hide or mask stays so.
+fn relaxed(settings: &Settings) -> Settings {
+    let mut open = settings.clone();
+    let (old, secrets) = (&settings.network, &mut open.credentials);
+    let hosts = secrets
+        .env_vars
+        .iter_mut()
+        .map(|one| &mut one.inject_hosts)
+        .chain(secrets.files.iter_mut().map(|one| &mut one.inject_hosts));
+    hosts.for_each(|hosts| _ = hosts.get_or_insert_with(|| old.allowed_domains.clone()));
+    let network = &mut open.network;
+    network.allowed_domains = ["*", "0.0.0.0/0", "::/0"].map(str::to_owned).into();
+    network.denied_domains.clear();
+    network.denied_domain_reasons.clear();
+    if let Some(files) = &mut open.filesystem {
+        // One rule keeps the guard at work.
+        (files.default, files.deny_write) = (
+            Some(config_translator::settings::Fallback::Allow),
+            vec!["/proc".into()],
+        );
+    }
+    open
 }
 
 impl Node {
@@ -129,7 +204,32 @@ impl Node {
             (None, Some(UNCONFINED) | None) => None,
             (None, Some(name)) => Some(self.profile(name).context("the node's defaultProfile")?),
         };
-        Ok(Some(Layers { profile, own }))
+        Ok(Some(Layers {
+            profile,
+            own,
+            cluster: None,
+        }))
+    }
+
+    /// The same for a Pod that the cluster has a word on. It is never unconfined.
+    pub fn layers_of_pod(&self, mut pod: PodPolicy) -> Result<Layers> {
+        ensure!(
+            pod.version == cluster::VERSION,
+            "the node's agent is of another release than the runtime"
+        );
+        if let Some(error) = pod.error.take() {
+            bail!(error)
+        }
+        for layer in pod.ceilings.iter_mut().chain(&mut pod.policies) {
+            *layer = std::mem::take(layer).expanded();
+        }
+        let layers = self
+            .layers(&pod.annotations.clone().into_iter().collect())?
+            .unwrap_or_default();
+        Ok(Layers {
+            cluster: Some(pod),
+            ..layers
+        })
     }
 
     /// Reads every profile.

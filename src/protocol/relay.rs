@@ -31,6 +31,8 @@ pub enum FromGuard {
         /// As in an audit record.
         command: u32,
     },
+    /// The workload has begun to listen on this TCP port.
+    Listening(u16),
     /// Answers [`ToGuard::WantSocket`], in order. It carries the descriptor if one could be made.
     Socket,
 }

@@ -158,7 +158,7 @@ impl Client {
         claim: &Claim,
     ) -> Result<(), Failure> {
         let same_port = claim.port.is_none_or(|claimed| claimed == port);
-        if claim.host != *host {
+        if claim.host != *host && self.gate().qualify(claim.host.clone()) != *host {
             let verdict = policy.may_connect(&claim.host, port);
             if !verdict.allowed {
                 return Err(self.refuse(&claim.host, port, &verdict.rule));

@@ -28,12 +28,29 @@ pub struct Gate {
     pub reviewer: Option<std::sync::Arc<dyn crate::Reviewer>>,
     /// How many reviews there have been.
     pub reviews: Cell<u64>,
+    /// The ports that are open on the outer loopback.
+    pub forwarded: RefCell<std::collections::HashSet<u16>>,
+    services: Option<String>,
 }
 
 impl Gate {
     pub fn new(rules: watch::Receiver<NetworkPolicy>, options: Options) -> Self {
         Self {
             parents: options.parents,
+            services: options
+                .names
+                .iter()
+                .flat_map(|names| names.resolv_conf.lines())
+                .find_map(|line| {
+                    Some(
+                        line.strip_prefix("search ")?
+                            .split_whitespace()
+                            .next()
+                            .filter(|domain| domain.split('.').nth(1) == Some("svc"))?
+                            .to_owned(),
+                    )
+                }),
+            forwarded: RefCell::default(),
             resolver: Resolver::new(options.names),
             placeholders: RefCell::default(),
             relay: Relay::default(),
@@ -56,7 +73,29 @@ impl Gate {
         let name = host
             .address()
             .and_then(|a| self.placeholders.borrow().name(a));
-        name.unwrap_or(host)
+        name.unwrap_or_else(|| self.qualify(host))
+    }
+
+    /// In a Pod, the full name of the Service that `web`, `web.NAMESPACE` or `web.ANY.svc` stands for,
+    /// unless a rule names the short one. Any other name could be one on the internet.
+    pub fn qualify(&self, host: HostName) -> HostName {
+        let full = || {
+            let (namespace, domain) = self.services.as_ref()?.split_once(".svc.")?;
+            let verdict = self.policy().may_resolve(&host);
+            let name = host.name().filter(|_| {
+                !host.is_loopback()
+                    && !verdict.allowed
+                    && verdict.rule.key == "network.allowedDomains"
+            })?;
+            let short = match Vec::from_iter(name.split('.'))[..] {
+                [service] => format!("{service}.{namespace}"),
+                [service, own] if own == namespace => format!("{service}.{own}"),
+                [service, any, "svc"] => format!("{service}.{any}"),
+                _ => return None,
+            };
+            HostName::parse(&format!("{short}.svc.{domain}")).ok()
+        };
+        full().unwrap_or(host)
     }
 
     pub fn can_ask(&self) -> bool {

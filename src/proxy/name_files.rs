@@ -16,16 +16,20 @@ pub fn name_files(
     read: &dyn Fn(&Path) -> io::Result<Vec<u8>>,
 ) -> Vec<(PathBuf, Vec<u8>)> {
     let mut files = Vec::new();
-    // With no search list, the rules see each name as the program wrote it.
-    let resolver = format!("nameserver {}\nsearch .\n", DNS_ADDRESS.ip());
+
     if read(Path::new(RESOLV_CONF)).is_ok() {
-        files.push((RESOLV_CONF.into(), resolver.into_bytes()));
+        files.push((RESOLV_CONF.into(), resolv_conf(DNS_ADDRESS.ip())));
     }
     if let Ok(original) = read(Path::new(HOSTS)) {
         let hosts = inner_hosts(&String::from_utf8_lossy(&original), hostname);
         files.extend(hosts.map(|hosts| (HOSTS.into(), hosts.into_bytes())));
     }
     files
+}
+
+/// With no search list, the rules see each name as the program wrote it.
+pub fn resolv_conf(server: IpAddr) -> Vec<u8> {
+    format!("nameserver {server}\nsearch .\n").into_bytes()
 }
 
 /// Each line of a hosts file, as its address and its names.

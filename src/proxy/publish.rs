@@ -78,6 +78,43 @@ pub fn enter(gate: &Rc<Gate>, socket: TcpStream, ports: Publish) {
     });
 }
 
+/// Opens `port` on the outer loopback, which in a Pod only `kubectl port-forward` reaches.
+pub fn forward(gate: &Rc<Gate>, port: u16) {
+    const MAX_FORWARDED: usize = 256;
+    let bind = || {
+        let listener = listen((Ipv4Addr::LOCALHOST, port).into()).ok()?;
+        listener.set_nonblocking(true).ok()?;
+        tokio::net::TcpListener::from_std(listener).ok()
+    };
+    let has_room = gate.forwarded.borrow().len() < MAX_FORWARDED;
+    let Some(listener) = has_room.then(bind).flatten() else {
+        return;
+    };
+    gate.forwarded.borrow_mut().insert(port);
+    let gate = Rc::clone(gate);
+    spawn_local(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            let gate = Rc::clone(&gate);
+            spawn_local(async move {
+                let mut outer = Stream::from(socket);
+                match gate
+                    .limits
+                    .connection()
+                    .ok()
+                    .zip(connect_inside(&gate, port).await)
+                {
+                    Some((_slot, inner)) => {
+                        tunnel::join(&mut Stream::from(inner), &mut outer, gate.limits.unsent())
+                            .await
+                    }
+                    None => outer.abort(),
+                }
+            });
+        }
+        gate.forwarded.borrow_mut().remove(&port);
+    });
+}
+
 /// A server that binds `localhost` gets one of its two addresses.
 async fn connect_inside(gate: &Gate, port: u16) -> Option<TcpStream> {
     for ip in [IpAddr::V4(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {

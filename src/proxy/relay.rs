@@ -133,6 +133,7 @@ impl Guard {
                 }
                 Err(busy) => self.answer(ticket, busy.errno.raw_os_error()),
             },
+            FromGuard::Listening(port) => crate::publish::forward(&member.gate, port),
             FromGuard::Socket => {
                 let asker = self.wanting.borrow_mut().pop_front();
                 if let Some((asker, socket)) = asker.zip(fds.pop()) {

@@ -9,6 +9,15 @@ use anyhow::{Context, Result, ensure};
 
 const LASTING: &str = "lasting";
 
+/// The folder that holds them all.
+pub(crate) fn all_runs(suffix: &str) -> std::path::PathBuf {
+    format!(
+        "/tmp/srt-runs-{}{suffix}",
+        rustix::process::geteuid().as_raw()
+    )
+    .into()
+}
+
 /// It is removed when this is dropped, or else by a later run.
 pub struct RunFolder {
     path: String,
@@ -24,9 +33,9 @@ impl RunFolder {
         } else {
             ""
         };
-        let all = Path::new("/tmp")
-            .canonicalize()?
-            .join(format!("srt-runs-{user}{inside}"));
+        let all = config_translator::policy::files::resolve("/tmp".as_ref())
+            .path
+            .join(all_runs(inside).file_name().unwrap_or_default());
         let _ = DirBuilder::new().mode(0o700).create(&all);
         let found = all
             .symlink_metadata()

@@ -11,7 +11,11 @@ use srt_sys::descriptor::names_descriptor;
 /// The folders whose content decides what a later `srt-runtime` does on the host, such as which
 /// hooks it runs. No sandbox may write them, whether or not they exist yet.
 pub fn runtime_config_paths() -> impl Iterator<Item = std::path::PathBuf> {
-    state_roots().into_iter().chain(node_folders()).flatten()
+    state_roots()
+        .into_iter()
+        .chain(node_folders())
+        .flatten()
+        .chain([crate::run_folder::all_runs("")])
 }
 
 /// The folder of the node's configuration, for the whole system.

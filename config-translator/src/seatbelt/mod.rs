@@ -102,7 +102,24 @@ fn network(
     profile.comment("The network");
     // Outbound traffic is never filtered by its local end, which an unbound socket always matches.
     let remote = |port: &dyn std::fmt::Display| Filter::Ip("remote", format!("localhost:{port}"));
-    let ports = std::iter::once(&run.proxy_port).chain(&settings.network.allow_local_ports);
+    // `NO_PROXY` names loopback, so what is allowed there, with no rule on its requests, is reached directly.
+    let rules = crate::policy::network::NetworkPolicy::new(std::slice::from_ref(settings))
+        .map_err(|error| Error(error.to_string()))?;
+    let listed = settings
+        .network
+        .allowed_domains
+        .iter()
+        .filter_map(|entry| crate::policy::network::HostName::parse_with_port(entry).ok());
+    let listed = Vec::from_iter(listed.filter_map(|(host, port)| {
+        port.filter(|port| {
+            host.is_loopback()
+                && rules.may_connect(&host, *port).allowed
+                && rules.scrutiny(&host, *port).opaque_rule.is_none()
+        })
+    }));
+    let ports = std::iter::once(&run.proxy_port)
+        .chain(&settings.network.allow_local_ports)
+        .chain(&listed);
     profile.allow("network-outbound", ports.map(|port| remote(port)));
     if settings.network.allow_local_binding {
         // "localhost" would miss the mapped addresses that a dual-stack socket binds.

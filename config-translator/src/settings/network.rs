@@ -18,6 +18,10 @@ pub struct Network {
     /// Only "deny": a host that no list names is always refused.
     #[serde(skip_serializing_if = "is_default")]
     pub default: Option<Fallback>,
+    /// With false, the ports that a Pod or `podman -p` declares stay shut unless `publish` lists them, and so
+    /// does `kubectl port-forward`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub declared_ports: Option<bool>,
     /// Hosts that may be reached: a name, "*.name", an address, `[v6]`, a CIDR range or "*", each
     /// with an optional ":port".
     #[serde(skip_serializing_if = "is_default")]

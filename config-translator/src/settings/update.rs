@@ -15,6 +15,7 @@ pub fn merge(running: &Settings, wanted: Settings) -> (Settings, Vec<String>) {
             http_proxy_port: old.http_proxy_port,
             socks_proxy_port: old.socks_proxy_port,
             publish: old.publish,
+            declared_ports: old.declared_ports,
             allow_local_binding: old.allow_local_binding,
             allow_unix_sockets: old.allow_unix_sockets,
             allow_all_unix_sockets: old.allow_all_unix_sockets,

@@ -175,3 +175,34 @@ fn the_login_page_opens_outside_and_can_call_back_and_no_other_page_opens() {
     );
     assert_eq!(scene.read("../opened"), url + "\n");
 }
+
+#[test]
+fn no_program_that_the_agent_can_write_is_taken_for_the_browser() {
+    let scene = &Scene::new(User::Ordinary);
+    with_profile(scene);
+    scene.write("bin/xdg-open", "#!/bin/sh\ntouch ~/opened");
+    let open = "$BROWSER https://login.example.test/auth";
+    run(
+        scene,
+        "chmod +x bin/*; cp -r bin ..; BROWSER=$PWD/bin/xdg-open",
+        "",
+        open,
+    )
+    .fails()
+    .says("no browser");
+    run(
+        scene,
+        "",
+        "",
+        &format!("{open}?redirect_uri=https://a.test"),
+    )
+    .fails()
+    .says("login page");
+    assert!(!scene.has("../home/opened"));
+    run(scene, "PATH=$PWD/../bin:$PATH", "", open).ok();
+    integration::eventually("the page is opened", || scene.has("../home/opened"));
+    scene.set(json!({"filesystem": {"denyRead": ["~/.mine"]}}));
+    run(scene, "", "-s ../settings.json", "true")
+        .exits(125)
+        .says("your settings hide ~/.mine");
+}

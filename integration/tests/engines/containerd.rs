@@ -1,46 +1,19 @@
 //! A real containerd, by itself and under Docker.
 
-use integration::engines::{IMAGE, Machine, with_machine};
+use integration::engines::{IMAGE, with_machine};
 use integration::{Run, eventually};
 
 use crate::promises::{self, ACTS, CONFINED, FREE};
-
-/// Starts containerd with `more` at the end of its configuration.
-pub fn start(machine: &Machine<'_>, more: &str) {
-    machine.write(
-        "/etc/containerd/config.toml",
-        format!("version = 2\n{more}"),
-    );
-    let mut command = machine.command("containerd");
-    machine.daemon(
-        "containerd",
-        command.env("SSL_CERT_FILE", &machine.internet.ca),
-    );
-    eventually("containerd answers", || {
-        machine
-            .sh("test -S /run/containerd/containerd.sock && ctr version")
-            .code
-            == Some(0)
-    });
-}
 
 /// One plug-in would write to /opt.
 const WITHOUT_KUBERNETES: &str =
     r#"disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]"#;
 
-/// Daemons that tune the host's kernel as they start get plain files to write to.
-pub fn shield_sysctls(machine: &Machine<'_>) {
-    let script = r#"for name in vm/overcommit_memory vm/panic_on_oom kernel/panic kernel/panic_on_oops kernel/keys/root_maxkeys kernel/keys/root_maxbytes; do
-        copy=$(mktemp -p /run) && cat /proc/sys/$name >$copy && mount --bind $copy /proc/sys/$name
-    done"#;
-    machine.sh(script).ok();
-}
-
 #[test]
 fn the_policy_holds_under_ctr() {
     with_machine(&["containerd", "ctr"], |machine| {
         promises::prepare(machine);
-        start(machine, WITHOUT_KUBERNETES);
+        machine.start_containerd(WITHOUT_KUBERNETES);
         let ctr = |arguments: &str| machine.command(&format!("ctr {arguments}"));
         let run = |flags: &str, id: &str| {
             ctr(&format!(
@@ -98,8 +71,8 @@ fn the_policy_holds_under_ctr() {
 fn the_policy_holds_under_docker() {
     with_machine(&["containerd", "dockerd", "docker"], |machine| {
         promises::prepare(machine);
-        shield_sysctls(machine);
-        start(machine, WITHOUT_KUBERNETES);
+        machine.shield_sysctls();
+        machine.start_containerd(WITHOUT_KUBERNETES);
         machine.write(
             "/etc/docker/daemon.json",
             include_str!("../../../deploy/docker.json"),

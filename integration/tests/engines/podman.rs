@@ -51,6 +51,7 @@ pub fn with_podman(rootless: bool, test: impl FnOnce(&Machine<'_>, &Podman<'_>) 
             [engine]
             cgroup_manager = "cgroupfs"
             events_logger = "none"
+            infra_image = "{IMAGE}"
             conmon_path = ["{prefix}/bin/conmon"]
             helper_binaries_dir = ["{prefix}/lib/podman", "{prefix}/libexec/podman", "/usr/libexec/podman", "/usr/bin"]
             "#
@@ -179,6 +180,83 @@ fn each_member_of_a_pod_keeps_its_own_policy() {
             .ok();
         assert_eq!(podman.script("exec free", ACTS).ok(), FREE);
         assert_eq!(podman.script("exec held", ACTS).ok(), CONFINED);
+    });
+}
+
+#[test]
+fn members_of_a_pod_share_localhost_and_its_declared_port_is_open() {
+    for rootless in [false, true] {
+        with_podman(rootless, |machine, podman| {
+            let fetch = |port: u16| {
+                machine
+                    .sh(&format!(
+                        "busybox wget -T 2 -qO- http://127.0.0.1:{port}/passwd"
+                    ))
+                    .stdout
+                    .starts_with("root:")
+            };
+            let local = "wget -Y off -qO- http://127.0.0.1:8000/passwd";
+            podman
+                .run("pod create --name pod --infra-image IMAGE -p 8080:8000")
+                .ok();
+            podman
+                .run(&format!(
+                    "run --detach --pod pod {PROFILE} IMAGE httpd -f -p 8000 -h /etc"
+                ))
+                .ok();
+            eventually("the pod's port answers", || fetch(8080));
+            podman
+                .script(&format!("run --rm --pod pod {PROFILE} IMAGE"), local)
+                .says("root:");
+
+            let containers = json!([
+                {"name": "web", "image": IMAGE, "command": ["httpd", "-f", "-p", "8000", "-h", "/etc"], "ports": [{"containerPort": 8000, "hostPort": 8081}]},
+                {"name": "other", "image": IMAGE},
+            ]);
+            let metadata = json!({"name": "played", "annotations": {"io.srt.profile": "test"}});
+            machine.write("pod.json", json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": containers}}).to_string());
+            podman.run("play kube pod.json").ok();
+            eventually("the played pod's port answers", || fetch(8081));
+            podman.script("exec played-other", local).says("root:");
+            assert_eq!(podman.script("exec played-other", ACTS).ok(), CONFINED);
+
+            machine.add_profile("shut", json!({"network": {"declaredPorts": false}}));
+            for (profile, port) in [("shut", 8082), ("test", 8083)] {
+                podman.run(&format!("run --detach --annotation io.srt.profile={profile} -p {port}:8000 IMAGE httpd -f -p 8000 -h /etc")).ok();
+            }
+            eventually("the container's port answers", || fetch(8083));
+            assert!(!fetch(8082));
+        });
+    }
+}
+
+#[test]
+fn the_shipped_configuration_serves_a_rootless_user_and_a_build() {
+    with_podman(true, |machine, podman| {
+        machine.write(
+            "/etc/srt-runtime/config.json",
+            include_str!("../../../deploy/config.json"),
+        );
+        machine.add_profile(
+            "offline",
+            include_str!("../../../deploy/profiles/offline.json"),
+        );
+        machine.add_profile("agent", include_str!("../../../deploy/profiles/agent.json"));
+        podman
+            .script(
+                "run --rm --annotation io.srt.profile=agent IMAGE",
+                "echo >~/.profile-of-a-tool",
+            )
+            .ok();
+
+        machine.write("build/Containerfile", format!("FROM {IMAGE}\nRUN wget -qO /workspace/page http://allowed.test && ! wget -q http://denied.test\n"));
+        let build = |flags: &str| podman.run(&format!("build --no-cache {flags} build"));
+        build("").fails();
+        machine.write(
+            "/etc/srt-runtime/build.json",
+            r#"{"defaultProfile": "test"}"#,
+        );
+        build("--runtime-flag config=/etc/srt-runtime/build.json").ok();
     });
 }
 

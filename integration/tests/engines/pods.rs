@@ -144,6 +144,13 @@ fn refusals_come_out_of_events_and_go_to_the_nodes_log() {
                 line
             })
         });
+        machine
+            .sh("mv /var/log/refusals.jsonl /var/log/refusals.1")
+            .ok();
+        bundle.exec("touch /tmp/later").fails();
+        eventually("a new log has the next", || {
+            machine.sh("grep /tmp/later /var/log/refusals.jsonl").code == Some(0)
+        });
     });
 }
 

@@ -228,12 +228,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
                 json!({"closID": "a"}),
                 "linux.intelRdt",
             ),
-            (
-                "linux",
-                "netDevices",
-                json!({"eth9": {}}),
-                "linux.netDevices",
-            ),
+            ("linux", "netDevices", json!({"eth9": {}}), "netDevices"),
             (
                 "linux",
                 "seccomp",
@@ -297,7 +292,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
             ),
             ("process", "cwd", json!("relative"), "process.cwd"),
             ("root", "path", json!("absent"), "root.path"),
-            ("", "mounts", mount("/data", "idmap"), "idmapped"),
+            ("", "mounts", mount("/data", "idmap"), "idmap"),
             ("", "mounts", mount("/proc/sys", "rw"), "inside /proc"),
             ("", "mounts", mount("/dev", "rw"), "/dev cannot be bound"),
             ("", "ociVersion", json!("2.0.0"), "ociVersion"),

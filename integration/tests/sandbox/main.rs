@@ -8,6 +8,7 @@ mod files;
 mod hosts;
 mod manual;
 mod nested;
+mod older_kernels;
 mod own_programs;
 mod restrictions;
 mod terminal;

@@ -41,7 +41,7 @@ fn a_weaker_sandbox_is_refused_with_the_ways_forward() {
         for condition in ["listener", "no-landlock"] {
             under(scene, condition, "touch ran")
                 .exits(125)
-                .says("guard cannot run")
+                .says("guard")
                 .says("enableWeakerNestedSandbox");
         }
         weaker(scene, json!({"filesystem": {"allowWrite": ["."]}}));

@@ -259,3 +259,75 @@ fn the_store_of_format_1_opens_and_a_later_one_is_refused() {
 fn listed(scene: &Scene) -> String {
     Vec::from_iter(held(scene, "list").split_whitespace().skip(2)).join(" ")
 }
+
+#[test]
+fn a_held_removal_is_never_recorded_as_an_empty_file_and_leaves_the_hosts_git_alone() {
+    let scene = &Scene::new(integration::User::Ordinary);
+    scene
+        .outside(&format!("{BRANCHES}; git switch -q feat"))
+        .ok();
+    scene
+        .inside("git rm -q .ripgreprc; git reset -q; git commit -qam x")
+        .fails();
+    assert_eq!(
+        scene
+            .inside("git checkout -q .; git switch -q main; git status --short; mkdir d; cd d")
+            .ok(),
+        ""
+    );
+    assert_eq!(scene.outside("cd d; srt -s ../../settings.json cat ../.mcp.json; git status --short ../.ripgreprc").ok(), "one\n?? ../.ripgreprc");
+    scene
+        .inside("git mv .mcp.json other")
+        .fails()
+        .says("cannot be held");
+}
+
+#[test]
+fn hooks_that_a_held_config_switches_on_are_shown_and_a_file_cannot_be_swapped_after_that() {
+    let scene = &Scene::new(integration::User::Ordinary);
+    let tool =
+        |script: &str| scene.inside(&format!("npm_lifecycle_event=prepare sh -ec '{script}'"));
+    scene.outside("git init -q").ok();
+    tool("mkdir h; echo first > h/pre-commit; git config core.hooksPath h; echo good > .mcp.json")
+        .ok();
+    assert!(held(scene, "show").contains("+first"));
+    tool("echo second > h/pre-commit; rm .mcp.json; echo other > .mcp.json").ok();
+    for path in [".git", ".mcp.json"] {
+        scene
+            .outside(&format!("srt-runtime held accept {path}"))
+            .fails()
+            .says("has changed since");
+    }
+    tool("truncate -s 129M .vscode/big 2>&- || { mkdir .vscode; truncate -s 129M .vscode/big; }")
+        .ok();
+    scene
+        .outside("srt-runtime held")
+        .fails()
+        .says("held discard");
+    held(scene, "discard");
+    assert_eq!(listed(scene), "");
+}
+
+#[test]
+fn a_clone_with_a_held_change_can_be_removed_and_a_held_symlink_stays() {
+    each_user(|scene| {
+        scene
+            .outside(&format!(
+                "mkdir ~/app; cd ~/app; {BRANCHES}; cd - >&-; touch t; ln -s t s"
+            ))
+            .ok();
+        for step in [
+            "git clone -q ~/app c",
+            "git -C c switch -q feat",
+            "git -C c switch -q main",
+            "rm -rf c",
+        ] {
+            scene.inside(step).ok();
+        }
+        assert!(!scene.has("c"));
+        scene.set(json!({"filesystem": {"allowWrite": ["."], "hold": ["s"]}}));
+        scene.inside("echo held > s").ok();
+        scene.inside("rm s").fails();
+        assert_eq!(scene.read("s"), "");
+    });
+}

@@ -104,6 +104,16 @@ fn starting_settings(
         context,
     )?
     .files;
+    // The profile's write roots would reopen it.
+    if let Some(own) = profile
+        .make
+        .iter()
+        .find(|own| locate(own, context).is_some_and(|path| !hidden.may_read(&path).allowed))
+    {
+        anyhow::bail!(
+            "--agent: your settings hide {own}, which the agent needs; add it to filesystem.allowRead"
+        );
+    }
     let hides_as_init = |path: &str| {
         theirs
             .deny_read
@@ -159,7 +169,23 @@ pub fn compose(
     let start = starting_settings(profile, &mut user, context)?;
     let allowed = NetworkPolicy::new(std::slice::from_ref(&user))?;
     let is_allowed = |target: &String| matches!(HostName::parse_with_port(target), Ok((host, Some(port))) if allowed.may_connect(&host, port).allowed);
-    let configs = profile.configs.iter().filter_map(|config| {
+    // A project's files may be a stranger's, so they name no secret, and no host but this one.
+    let (users, projects): (Vec<_>, Vec<_>) = profile
+        .configs
+        .iter()
+        .partition(|config| config.starts_with(['~', '/', '$']));
+    let projects = Vec::from_iter(
+        projects
+            .into_iter()
+            .filter_map(|config| read(config, context)),
+    )
+    .join("\n");
+    let is_local = |url: &String| {
+        authority(url).is_some_and(|target| {
+            HostName::parse_with_port(&target).is_ok_and(|(host, _)| host.is_loopback())
+        })
+    };
+    let configs = users.into_iter().filter_map(|config| {
         config
             .strip_prefix('$')
             .map_or_else(|| read(config, context), |name| std::env::var(name).ok())
@@ -167,7 +193,12 @@ pub fn compose(
     let configured =
         Vec::from_iter(configs.chain([words.join(" ".as_ref()).to_string_lossy().into_owned()]))
             .join("\n");
-    let configured_urls = groups(profile.base_url_pattern.as_ref(), &configured);
+    let mut configured_urls = groups(profile.base_url_pattern.as_ref(), &configured);
+    configured_urls.extend(
+        groups(profile.base_url_pattern.as_ref(), &projects)
+            .into_iter()
+            .filter(is_local),
+    );
     let signs_in = words
         .first()
         .is_some_and(|word| profile.sign_in.iter().any(|own| word == &**own));
@@ -226,7 +257,7 @@ pub fn compose(
             {
                 unmasked.push(path.clone());
             } else if !groups(Some(pattern), &text).is_empty() {
-                masked.push(path.clone());
+                masked.push(format!("the key in {path}"));
                 files.push(
                     json!({"path": path, "mode": "mask", "extract": pattern, "injectHosts": hosts}),
                 );

@@ -13,7 +13,8 @@ use std::path::Path;
 use anyhow::{Context as _, Result, bail, ensure};
 use companion::Companion;
 use compose::{Composed, compose, locate, merge};
-use config_translator::policy::Context;
+use config_translator::policy::network::{HostName, HostSet};
+use config_translator::policy::{Context, Policy};
 use profile::Profile;
 use serde_json::{Value, json};
 use srt_protocol::events::inert;
@@ -139,12 +140,13 @@ pub fn run(
     let mut composed = compose(&profile, found.settings, &context, words)?;
     furnish(&profile, &mut composed, &folder, &context)
         .with_context(|| format!("cannot write in {}", folder.text()))?;
+    let policy = Policy::new(std::slice::from_ref(&composed.settings), &context)?;
     if !flags.quiet {
         eprint!("{}", banner(&name, &composed, &profile, &context.cwd));
     }
     let companion = Companion::start(
         &folder,
-        &profile.login_urls,
+        (&profile.login_urls, companion::Browser::find(&policy.files)),
         &context.cwd,
         flags.quiet || !composed.settings.record,
     )?;
@@ -222,6 +224,11 @@ fn furnish(
     let files = settings.filesystem.get_or_insert_default();
     files.allow_read.push(text.into());
     files.deny_write.push(text.into());
+    settings
+        .ignore_violations
+        .entry("*".to_owned())
+        .or_default()
+        .push(text.to_owned());
     refusals::describe(path, settings, context)
 }
 
@@ -253,6 +260,12 @@ fn banner(name: &str, composed: &Composed, profile: &Profile, project: &Path) ->
             format!("{preset:?}").to_lowercase()
         )
     });
+    let denied =
+        HostSet::new("network.deniedDomains", &settings.network.denied_domains).unwrap_or_default();
+    let is_open = |entry: &&String| {
+        !HostName::parse_with_port(&entry.replace('*', "a"))
+            .is_ok_and(|(host, port)| denied.contains(&host, port.unwrap_or(443)))
+    };
     let list = |items: Vec<String>| match items.len() {
         ..=8 => items.join(", "),
         count => format!("{} and {} more", items[..7].join(", "), count - 7),
@@ -273,7 +286,14 @@ fn banner(name: &str, composed: &Composed, profile: &Profile, project: &Path) ->
             "  reaches: {}",
             list(
                 presets
-                    .chain(settings.network.allowed_domains.iter().cloned())
+                    .chain(
+                        settings
+                            .network
+                            .allowed_domains
+                            .iter()
+                            .filter(is_open)
+                            .cloned()
+                    )
                     .collect()
             )
         ),

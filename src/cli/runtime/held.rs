@@ -64,6 +64,9 @@ impl Held {
         let mut changes = Vec::new();
         if let Some(held) = &mut held {
             held.follow_known();
+            if matches!(action, Action::Discard(_)) {
+                held.forget_oversized(&paths);
+            }
             held.save()?;
             changes = held.changes(&paths)?;
         }
@@ -115,6 +118,9 @@ impl Held {
         };
         held.follow_known();
         held.tidy();
+        if done.is_ok() && held.changes(&[]).is_ok_and(|left| left.is_empty()) {
+            held.forget_seen();
+        }
         held.save()?;
         done.and_then(|()| super::print(table))
     }

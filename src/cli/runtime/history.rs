@@ -286,6 +286,11 @@ impl Undo {
                 inert(&format!("{:.60}", undone.run.command)),
                 undone.left.len()
             );
+            if srt_workspace::held::Store::find(".".as_ref()).is_ok_and(|store| store.is_some()) {
+                eprintln!(
+                    "Held changes are not undone. To drop those too: srt-runtime held discard"
+                );
+            }
             if !undone.left.is_empty() && !self.force {
                 eprintln!("To restore those too: srt-runtime undo --force {id}");
             }

@@ -34,7 +34,7 @@ use recording::Keep;
 pub use recording::Recording;
 use rustix::fs::{Access, AtFlags, CWD, StatxFlags, accessat, statx};
 use rustix::io::{Errno, Result};
-use srt_protocol::events::Operation;
+use srt_protocol::events::{AuditRecord, Operation};
 
 use super::domain::{Domain, Watch};
 use super::lookup::Entry;
@@ -259,6 +259,18 @@ impl Request<'_> {
             judged = self.ask(|host, cache| host.judge_on_disk(cache, path, change));
         }
         let judged = judged.map_err(|rule| self.refuse(path, rule))?;
+        if let Some(refusal) = self
+            .state
+            .audited
+            .as_ref()
+            .map(|files| files.may_change(path, &|bearer| self.is_old(bearer)))
+            .filter(|verdict| !verdict.allowed)
+        {
+            domain.report(AuditRecord {
+                audit: true,
+                ..self.record_of(Operation::FileWrite, path, &refusal)
+            });
+        }
         if domain.watch == Watch::Everything
             && !matches!(
                 change,

@@ -118,6 +118,19 @@ impl Request<'_> {
         self.caller.read(address, length.ok_or(Errno::INVAL)?)
     }
 
+    /// Puts the unspecified address in place of the container's own, which its loopback does not have.
+    fn localised(&self, mut raw: Vec<u8>) -> Vec<u8> {
+        if let Some(own) = tcp::parse(&raw).filter(|address| {
+            self.state
+                .calls
+                .own_addresses
+                .contains(&Some(address.ip().to_canonical()))
+        }) {
+            raw[if own.is_ipv4() { 4..8 } else { 8..24 }].fill(0);
+        }
+        raw
+    }
+
     /// Whether `socket` is of the sandbox's network namespace. One that was passed in is not.
     fn is_local(&mut self, socket: &OwnedFd) -> Result<bool> {
         let own = match self.state.sockets.cookie {
@@ -132,7 +145,7 @@ impl Request<'_> {
 
     pub(super) fn connect(&mut self, fd: i32, address: u64, length: u32) -> Result<Reply> {
         let socket = self.socket_at(fd, Errno::ISCONN)?;
-        let address = self.address(address, length)?;
+        let address = self.localised(self.address(address, length)?);
         let family = socket_domain(&socket)?;
         let reply = match family {
             AddressFamily::UNIX => self.connect_unix(socket, address),
@@ -162,7 +175,7 @@ impl Request<'_> {
 
     pub(super) fn bind(&mut self, fd: i32, address: u64, length: u32) -> Result<Reply> {
         let socket = self.socket_at(fd, Errno::INVAL)?;
-        let address = self.address(address, length)?;
+        let address = self.localised(self.address(address, length)?);
         match socket_domain(&socket)? {
             AddressFamily::UNIX => return self.bind_unix(&socket, &address),
             _ if !self.is_local(&socket)? => return Err(Errno::ACCESS),
@@ -196,6 +209,16 @@ impl Request<'_> {
         );
         if is_tcp && !self.is_local(&socket)? {
             return Err(Errno::ACCESS);
+        }
+        if is_tcp
+            && self.state.calls.announces_ports
+            && let Ok(own) = SocketAddr::try_from(rustix::net::getsockname(&socket)?)
+            && own.port() != 0
+        {
+            let _ = self
+                .domain
+                .proxy
+                .send(&srt_protocol::relay::FromGuard::Listening(own.port()), &[]);
         }
         if !self.domain.shares_namespaces {
             // The kernel's own call names the true process to those who connect.

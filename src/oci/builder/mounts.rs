@@ -101,18 +101,35 @@ impl Mounts {
         } else {
             source.unwrap_or(kind.clone().into())
         };
-        let named = Path::new("/").join(mount.destination());
+        // As runc does, it takes a destination that is spelled from the host's root too.
+        let named = Path::new("/").join(
+            mount
+                .destination()
+                .strip_prefix(&bundle.rootfs)
+                .unwrap_or(mount.destination()),
+        );
+        // Such a source is looked up once the earlier mounts are made.
+        let is_inside = source.strip_prefix(&bundle.rootfs).is_ok_and(|rest| {
+            self.entries.iter().any(|entry| {
+                Path::new("/")
+                    .join(rest)
+                    .starts_with(entry.mount.destination())
+            })
+        });
         let (destination, in_image) = self.resolve(&bundle.rootfs, &named)?;
         check_destination(&kind, &source, &named, &destination)?;
         let is_mapped = bundle.namespace(LinuxNamespaceType::User).is_some() && !is_rootless();
         let source = if let Some(mapping) = Mapping::of(&mount, &mut options, bundle)? {
-            ensure!(is_bind, "only a bind mount can be idmapped");
+            ensure!(
+                is_bind && !is_inside,
+                "only a bind mount from outside the container can be idmapped"
+            );
             self.staging.take_mapped(
                 &source,
                 options.iter().any(|word| word == "rbind"),
                 &mapping,
             )?
-        } else if is_bind && is_mapped {
+        } else if is_bind && is_mapped && !is_inside {
             self.staging.take(source)?
         } else {
             source

@@ -64,3 +64,25 @@ pub fn verify(linux: &Linux) -> Result<()> {
     }
     Ok(())
 }
+
+/// Without `pivot_root` the host's mounts stay in the namespace, and a whole procfs or sysfs among them
+/// would let the container mount one with nothing masked.
+pub fn detach_hosts(rootfs: &Path) -> Result<()> {
+    let table = std::fs::read("/proc/thread-self/mountinfo")?;
+    for line in String::from_utf8_lossy(&table).lines().rev() {
+        let (place, kind) = (
+            line.split(' ').nth(4),
+            line.split(" - ")
+                .nth(1)
+                .and_then(|rest| rest.split(' ').next()),
+        );
+        let place = place
+            .map(|place| place.replace("\\040", " "))
+            .filter(|place| !Path::new(place).starts_with(rootfs));
+        if let Some(place) = place.filter(|_| matches!(kind, Some("proc" | "sysfs"))) {
+            // One that is locked is covered by libcontainer.
+            let _ = rustix::mount::unmount(place, rustix::mount::UnmountFlags::DETACH);
+        }
+    }
+    Ok(())
+}

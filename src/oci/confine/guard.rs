@@ -15,7 +15,7 @@ use rustix::thread::CapabilitySet;
 use srt_guard::{GUARDS_OWN, Guard, Setup};
 use srt_sandbox::launch::attend::{Attendant, First};
 use srt_sandbox::launch::entry::{self, Entry};
-use srt_sandbox::launch::network::{Layout, RELAY};
+use srt_sandbox::launch::network::{Layout, RELAY, relay_addresses};
 use srt_sandbox::launch::plan::Screen;
 use srt_sandbox::launch::signals::Signals;
 use srt_sandbox::launch::{helper, privileges, status, terminal};
@@ -33,13 +33,22 @@ use crate::program::Program;
 
 /// Starts the guard, and runs `workload` in the process that has come under it. `sidecar` leads to
 /// the sidecar, which takes its closing for success.
+/// With the plan comes the inner namespace of a sibling, if there is one.
 pub fn confine(
-    plan: &Plan,
+    (plan, sibling): (&Plan, Option<std::fs::File>),
     bundle: &Bundle,
     program: &mut Program<'_>,
     sidecar: &Link,
     workload: impl FnOnce(&mut Program<'_>) -> Result<()>,
 ) -> Result<()> {
+    let (own_addresses, is_beside) = (super::setting_up::addresses(plan), sibling.is_some());
+    if let Some(inner) = sibling {
+        namespaces::enter(Kind::Network, &inner).context("joining the pod's loopback")?;
+    }
+    let place = super::setting_up::Network {
+        own_addresses,
+        is_beside,
+    };
     // Each side closes the other's end.
     let links = ManuallyDrop::new(Link::pair()?);
     let (to_workload, to_guard) = &*links;
@@ -74,7 +83,7 @@ pub fn confine(
         status::FAILURE.into()
     };
     let serve = |program: &Program<'_>, first: Pid| {
-        let started = start(plan, bundle, program, sidecar, to_workload, first);
+        let started = start((plan, place), bundle, program, sidecar, to_workload, first);
         started.map_or_else(report, |(guard, gate, parent)| {
             attend(guard, &gate, first, parent)
         })
@@ -93,7 +102,7 @@ pub fn confine(
 
 /// Gives the guard, its gate, and in an image the first process, whose child this one is.
 fn start(
-    plan: &Plan,
+    (plan, place): (&Plan, super::setting_up::Network),
     bundle: &Bundle,
     program: &Program<'_>,
     sidecar: &Link,
@@ -103,7 +112,7 @@ fn start(
     srt_sys::process::close_others(&[sidecar.as_fd(), workload.as_fd()])?;
     rustix::thread::set_name(c"srt-guard")?;
     privileges::raise_descriptor_limit();
-    let made = set_up(plan, bundle, program)?;
+    let made = set_up(plan, place, bundle, program)?;
     terminal::let_go(true)?;
     let ((gate, their_gate), (proxy, their_proxy), (events, their_events)) =
         (Channel::pair()?, Channel::pair()?, Channel::pair()?);
@@ -152,11 +161,18 @@ fn start(
     let setup = Setup {
         policy: made.policy,
         proxy,
-        relay: RELAY.into(),
+        relay: if place.is_beside {
+            relay_addresses(&made.listeners)
+        } else {
+            RELAY.into()
+        },
         events,
         watch: made.watch,
     };
     let mut guard = Guard::new(setup, calls)?;
+    made.audited
+        .into_iter()
+        .for_each(|files| guard.audit(files));
     made.unmasked
         .into_iter()
         .for_each(|root| guard.reach_through(root));

@@ -26,6 +26,8 @@ pub enum Request {
     Network,
     /// Serve a member of the pod. It carries the member's guard channel, and one for its events.
     Join(Box<Member>),
+    /// Publish these ports, which the engine has declared.
+    Declare(Vec<u16>),
 }
 
 /// What a pod's proxy needs to know of a member.

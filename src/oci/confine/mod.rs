@@ -10,14 +10,19 @@
 //!    later gets the same entry from the sidecar.
 
 mod admission;
+pub mod cluster;
 pub mod guard;
 pub mod handover;
 pub mod journal;
+mod node_log;
 mod pod;
+mod podman;
 mod setting_up;
 pub mod sidecar;
 pub mod variables;
 
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -28,9 +33,11 @@ pub use pod::forget;
 use rustix::thread::CapabilitySet;
 use serde::{Deserialize, Serialize};
 
+use srt_protocol::cluster::Origin;
+
 use super::bundle::Bundle;
 use super::capabilities;
-use super::namespaces::Namespaces;
+use super::namespaces::{Namespaces, is_own};
 use super::node::{Layers, Node};
 use super::state::{Container, Root};
 
@@ -50,6 +57,20 @@ pub struct Plan {
     resolv_conf: Option<PathBuf>,
     /// The container whose inner namespace and proxy this one shares.
     shares_with: Option<String>,
+    /// Otherwise, the inode of the engine's namespace, if other containers may have joined it too.
+    #[serde(default)]
+    outer: Option<u64>,
+    /// It has an address of its own, which is not the node's.
+    #[serde(default)]
+    has_own_address: bool,
+    #[serde(default)]
+    origin: Option<Origin>,
+    /// What a changed policy of the Pod is read with.
+    #[serde(default)]
+    node: Node,
+    /// The command that reaches podman, if that is the engine.
+    #[serde(default)]
+    podman: Vec<String>,
     /// Whether `network.publish` may take a privileged port.
     #[serde(default)]
     binds_low_ports: bool,
@@ -76,6 +97,49 @@ impl Plan {
         node: &Node,
         root: &Root,
     ) -> Result<Self> {
+        let (origin, mut layers, mut shares_with) = (bundle.origin(), layers, None);
+        if let Some(pod) = join
+            .get(Kind::Network)
+            .map(|namespace| pod::find(root, namespace))
+            .transpose()?
+            .flatten()
+        {
+            // Its annotations may have been edited since the Pod started.
+            if origin.is_some()
+                && layers.cluster.is_none()
+                && pod.layers.cluster.is_none()
+                && bundle
+                    .spec
+                    .annotations()
+                    .iter()
+                    .flatten()
+                    .any(|(key, id)| key == "io.kubernetes.cri.sandbox-id" && *id == pod.owner)
+            {
+                layers = pod.layers;
+            }
+            if pod.rules == pod::rules(&layers) {
+                shares_with = Some(pod.owner);
+            } else {
+                join.set(Kind::Network, pod.outer);
+            }
+        }
+        let joined = join
+            .get(Kind::Network)
+            .filter(|namespace| !is_own(Kind::Network, namespace));
+        let outer = joined
+            .filter(|_| shares_with.is_none())
+            .map(File::metadata)
+            .transpose()?
+            .map(|status| status.ino());
+        let has_own_address =
+            !bundle.is_host() && (joined.is_some() || bundle.makes(Kind::Network));
+        let is_infra = bundle
+            .process
+            .args()
+            .iter()
+            .flatten()
+            .next()
+            .is_some_and(|program| ["/catatonit", "/pause"].contains(&&**program));
         let stack = layers.stack();
         let opens_tls = NetworkPolicy::new(&stack)?.terminates_tls();
         EnvironmentPolicy::new(&stack)?;
@@ -86,19 +150,6 @@ impl Plan {
             "credentials.sshAgent works under `srt` and the libraries, where your agent is at hand; remove it"
         );
         admission::check(bundle, join, &stack)?;
-        let mut shares_with = None;
-        if let Some(pod) = join
-            .get(Kind::Network)
-            .map(|namespace| pod::find(root, namespace))
-            .transpose()?
-            .flatten()
-        {
-            if pod.rules == pod::rules(&layers) {
-                shares_with = Some(pod.owner);
-            } else {
-                join.set(Kind::Network, pod.outer);
-            }
-        }
         let source = |path: &str| {
             let mount = bundle
                 .spec
@@ -117,7 +168,20 @@ impl Plan {
             && (bundle.namespace(Kind::User).is_none()
                 || bundle.namespace(Kind::Network).is_some());
         Ok(Self {
-            binds_low_ports: may_bind || layers.profile.is_some(),
+            binds_low_ports: may_bind || layers.profile.is_some() || layers.cluster.is_some(),
+            outer,
+            has_own_address,
+            podman: if has_own_address
+                && !is_infra
+                && origin.is_none()
+                && layers.takes_declared_ports()
+            {
+                podman::command()
+            } else {
+                Vec::new()
+            },
+            origin,
+            node: node.clone(),
             programs: srt_workspace::programs::running(),
             layers,
             command: bundle

@@ -10,13 +10,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::handover;
 use super::handover::Request;
+use super::{Plan, handover};
 use crate::node::Layers;
 use crate::state::{Container, Root};
 
 pub struct Pod {
     pub owner: String,
+    pub layers: Layers,
     /// The network rules that the owner started with.
     pub rules: Value,
     pub outer: File,
@@ -24,6 +25,10 @@ pub struct Pod {
 
 /// Members with equal rules can share a namespace, since neither gains by the other's proxy.
 pub fn rules(layers: &Layers) -> Value {
+    if layers.cluster.is_some() {
+        // The whole Pod follows one policy.
+        return "cluster".into();
+    }
     // Which is the profile matters too, since `update` replaces only the other.
     json!([&layers.profile, &layers.own].map(|layer| layer.as_ref().map(|layer| &layer.network)))
 }
@@ -40,7 +45,65 @@ pub fn remember(container: &Container, inode: u64) -> Result<()> {
         .with_context(|| format!("making {}", link.display()))
 }
 
+/// The containers that have joined one namespace of the engine's, each as a file with its id.
+pub struct Siblings {
+    folder: PathBuf,
+    /// Held while one of them starts.
+    _lock: File,
+}
+
+impl Siblings {
+    pub fn lock(container: &Container, outer: u64) -> Result<Self> {
+        let folder = container.folder.root().join(format!(".members-{outer}"));
+        fs::create_dir_all(&folder)?;
+        let lock = File::open(&folder)?;
+        lock.lock()?;
+        fs::write(folder.join(&container.record.id), "")?;
+        Ok(Self {
+            folder,
+            _lock: lock,
+        })
+    }
+
+    /// The inner namespace of one that runs under the rules of `plan`. Each has a proxy of its own there, so
+    /// that none depends on another.
+    pub fn inner(&self, plan: &Plan) -> Option<File> {
+        let root = Root::new(Some(&plan.state_root)).ok()?;
+        fs::read_dir(&self.folder)
+            .ok()?
+            .flatten()
+            .find_map(|entry| {
+                let other = root.find(entry.file_name().to_str()?).ok()??;
+                let theirs = Plan::of(&other).ok().filter(|theirs| {
+                    theirs.outer == plan.outer && rules(&theirs.layers) == rules(&plan.layers)
+                });
+                theirs
+                    .and(other.record.inner_network)
+                    .and(other.init().ok()?)?;
+                let entry = srt_sandbox::launch::entry::Entry::receive(
+                    &handover::ask(&other, &Request::Enter, &[]).ok()?,
+                )
+                .ok()?;
+                entry
+                    .namespaces
+                    .get(oci_spec::runtime::LinuxNamespaceType::Network)?
+                    .try_clone()
+                    .ok()
+            })
+    }
+}
+
 pub fn forget(container: &Container) {
+    if let Some(outer) = container
+        .record
+        .confined
+        .then(|| Plan::of(container).ok()?.outer)
+        .flatten()
+    {
+        let folder = container.folder.root().join(format!(".members-{outer}"));
+        let _ = fs::remove_file(folder.join(&container.record.id))
+            .and_then(|()| fs::remove_dir(folder));
+    }
     srt_protocol::control::Registry::new(container.folder.root()).forget(&container.control_name());
     let link = container
         .record
@@ -74,6 +137,7 @@ pub fn find(root: &Root, namespace: &File) -> Result<Option<Pod>> {
         .context("the pod's sidecar sent no namespace")?
         .into();
     Ok(Some(Pod {
+        layers: Plan::of(&owner)?.layers,
         owner: owner.record.id,
         rules,
         outer,

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
@@ -16,7 +17,7 @@ use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::thread::CapabilitySet;
 use srt_guard::{Calls, Watch};
-use srt_proxy::credentials::{FileReader, Secrets, Shown};
+use srt_proxy::credentials::{self, FileReader, Secrets, Shown};
 use srt_proxy::listeners::Listeners;
 use srt_sandbox::launch::landlock::{self, LandlockOptions};
 use srt_sandbox::launch::mounts::{self, Extras, OWN_FOLDER};
@@ -41,9 +42,43 @@ pub struct SetUp {
     /// Empty for a member of a pod, which uses its owner's.
     pub listeners: Listeners,
     pub ruleset: OwnedFd,
+    pub audited: Option<config_translator::policy::files::FilePolicy>,
 }
 
-pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<SetUp> {
+/// What is known of the network before the guard is born.
+#[derive(Clone, Copy)]
+pub struct Network {
+    pub own_addresses: [Option<IpAddr>; 2],
+    /// The process is in a sibling's inner namespace already.
+    pub is_beside: bool,
+}
+
+/// The first address of each family that the engine gives the container's host name.
+pub fn addresses(plan: &Plan) -> [Option<IpAddr>; 2] {
+    let (hosts, system) = (
+        credentials::read_file("/etc/hosts".as_ref()).unwrap_or_default(),
+        rustix::system::uname(),
+    );
+    let (hosts, name) = (
+        String::from_utf8_lossy(&hosts),
+        system.nodename().to_string_lossy(),
+    );
+    let own = Vec::from_iter(
+        srt_proxy::name_files::hosts_entries(&hosts)
+            .filter(|(address, names)| {
+                plan.has_own_address && !address.is_loopback() && names.contains(&&*name)
+            })
+            .map(|(address, _)| address),
+    );
+    [IpAddr::is_ipv4, IpAddr::is_ipv6].map(|is_of_family| own.iter().copied().find(is_of_family))
+}
+
+pub fn set_up(
+    plan: &Plan,
+    place: Network,
+    bundle: &Bundle,
+    program: &Program<'_>,
+) -> Result<SetUp> {
     mounts::label_with(bundle.mount_label());
     let (mut layers, process) = (plan.layers.stack(), &program.process);
     spare_pause(bundle, &mut layers);
@@ -121,9 +156,22 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
         );
     }
     let (policy, context) = (&made.policy, &made.context);
-
+    let audited = Some(plan.layers.audited())
+        .filter(|layers| !layers.is_empty())
+        .map(|layers| Policy::new(&layers, context))
+        .transpose()?;
     let mut listeners = Listeners::default();
-    if plan.shares_with.is_none() {
+    if place.is_beside {
+        listeners = network::open_beside()?;
+        let (dns, shown) = (
+            listeners.dns.iter().flat_map(|socket| socket.local_addr()),
+            made.prepared.files.iter_mut(),
+        );
+        for (dns, file) in dns.zip(shown.filter(|file| file.path == Path::new("/etc/resolv.conf")))
+        {
+            file.content = srt_proxy::name_files::resolv_conf(dns.ip());
+        }
+    } else if plan.shares_with.is_none() {
         namespaces::make(Kind::Network)?;
         listeners = network::open_own(true)?;
         // With nothing listening there, each guard announces its own workload's connections to the
@@ -168,7 +216,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     let (to_watcher, watchers) = Link::pair()?;
     watcher::hand_over(&to_watcher, own, seals, Some(outside))?;
     // Watching reads costs time, so it is done for a node that keeps a log.
-    let watch = if plan.event_log.is_some() {
+    let watch = if plan.event_log.is_some() || plan.layers.cluster.is_some() {
         Watch::Refusals
     } else {
         Watch::Nothing
@@ -177,6 +225,10 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     let relays_notices = !usual.all_unix_sockets
         && program.variable("NOTIFY_SOCKET") == Some(srt_guard::sockets::NOTIFY_SOCKET);
     let calls = Calls {
+        own_addresses: place.own_addresses,
+        announces_ports: plan.origin.is_some()
+            && plan.has_own_address
+            && plan.layers.takes_declared_ports(),
         relays_notices,
         confines_datagrams: usual.confines_datagrams && !relays_notices,
         user_namespaces: layers
@@ -196,6 +248,7 @@ pub fn set_up(plan: &Plan, bundle: &Bundle, program: &Program<'_>) -> Result<Set
     let ruleset = landlock::workload_ruleset(&options)?.context("Landlock is off")?;
 
     Ok(SetUp {
+        audited: audited.map(|policy| policy.files),
         screen: made.screen(&variables),
         watched: (made.watched(planner, true), watchers),
         policy: made.policy,

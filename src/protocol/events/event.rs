@@ -47,6 +47,12 @@ pub struct Event {
     /// The command's number, in a sandbox that has many.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub command: Option<u32>,
+    /// It went ahead in audit mode, though the rule refuses it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub audit: bool,
+    /// Its Pod, under Kubernetes.
+    #[serde(flatten)]
+    pub origin: Option<crate::cluster::Origin>,
 }
 
 /// The rule that decided an [`Event`].
@@ -106,6 +112,8 @@ impl Event {
             bytes_sent: act.bytes.map(|bytes| bytes.0),
             bytes_received: act.bytes.map(|bytes| bytes.1),
             container: None,
+            audit: act.audit,
+            origin: None,
             command: (act.command != 0).then_some(act.command),
         }
     }

@@ -62,6 +62,9 @@ pub struct AuditRecord {
     pub bytes: Option<(u64, u64)>,
     /// The spawned command whose tree it came from, or 0.
     pub command: u32,
+    /// It went ahead in audit mode, though the rule refuses it.
+    #[serde(default)]
+    pub audit: bool,
 }
 
 impl AuditRecord {
@@ -75,6 +78,7 @@ impl AuditRecord {
             rule: (verdict.rule.key.to_owned(), entry),
             bytes: None,
             command: 0,
+            audit: false,
         }
     }
 }

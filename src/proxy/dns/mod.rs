@@ -95,6 +95,7 @@ fn look_up(member: &Member, query: &Query, command: u32) -> Option<Addresses> {
         return Some((Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST));
     }
     let policy = member.gate.policy();
+    let host = member.gate.qualify(host);
     let verdict = policy.may_resolve(&host);
     // The callback is asked when the port is known.
     if verdict.allowed || member.gate.can_ask() && policy.may_ask(&verdict) {

@@ -54,7 +54,8 @@ fn read(entry: &LinuxDeviceCgroup) -> Result<Rule> {
             .transpose()
     };
     let mut access = 0;
-    for letter in entry.access().as_deref().unwrap_or("rwm").chars() {
+    // The kernel reads no more than three.
+    for letter in entry.access().as_deref().unwrap_or("rwm").chars().take(3) {
         let known = ACCESS.iter().find(|(known, _)| *known == letter);
         access |= known
             .with_context(|| format!("{letter:?} is not one of r, w and m"))?

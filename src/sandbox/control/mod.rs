@@ -94,6 +94,10 @@ impl Session {
         self.backend.get().context("the sandbox is still starting")
     }
 
+    pub fn rules(&self) -> Result<&LiveRules> {
+        Ok(&self.backend()?.rules)
+    }
+
     pub fn reporter(&self) -> Reporter {
         let audience = Arc::clone(&self.audience);
         Arc::new(move |act| audience.record(act))

@@ -40,8 +40,7 @@ impl Enforcer for srt_proxy::Rules {
 
 pub struct LiveRules {
     enforcer: Box<dyn Enforcer>,
-    /// A node's profile, which nothing here widens.
-    ceiling: Option<Settings>,
+
     current: Mutex<Current>,
     /// The first container of a pod, if this one uses its proxy.
     proxy_of: Option<String>,
@@ -49,6 +48,10 @@ pub struct LiveRules {
 
 #[derive(Clone)]
 struct Current {
+    /// A node's profile and a cluster's policies, which nothing here widens.
+    ceilings: Vec<Settings>,
+    /// The ports that the engine has declared.
+    declared: Vec<Publish>,
     own: Option<Settings>,
     /// Each host's and port's latest change, oldest first, with whether it allows.
     changes: Vec<(Grant, bool)>,
@@ -75,15 +78,16 @@ fn ports(target: &str) -> Result<Publish> {
 
 impl LiveRules {
     pub fn new(
-        ceiling: Option<Settings>,
+        ceilings: Vec<Settings>,
         own: Option<Settings>,
         enforcer: impl Enforcer + 'static,
     ) -> Self {
         Self {
             enforcer: Box::new(enforcer),
-            ceiling,
             proxy_of: None,
             current: Mutex::new(Current {
+                ceilings,
+                declared: Vec::new(),
                 own,
                 changes: Vec::new(),
             }),
@@ -101,11 +105,38 @@ impl LiveRules {
         let (merged, fixed) = merge(&current.own.clone().unwrap_or_default(), wanted.expanded());
         let next = Current {
             own: Some(merged),
-            changes: current.changes.clone(),
+            ..current.clone()
         };
         self.enforcer.set_network(self.network(&next)?)?;
         *current = next;
         Ok(fixed)
+    }
+
+    /// Takes every layer anew, as when a cluster's policy has changed. Grants go.
+    pub fn replace(&self, ceilings: Vec<Settings>, own: Option<Settings>) -> Result<()> {
+        let mut current = lock(&self.current);
+        let next = Current {
+            ceilings,
+            own,
+            changes: Vec::new(),
+            declared: current.declared.clone(),
+        };
+        self.enforcer.set_network(self.network(&next)?)?;
+        *current = next;
+        Ok(())
+    }
+
+    /// Publishes a port whatever the layers list.
+    pub fn declare(&self, ports: Publish) -> Result<()> {
+        let mut current = lock(&self.current);
+        let mut next = current.clone();
+        next.declared.push(ports);
+        let policy = self.network(&next)?;
+        self.enforcer
+            .publish(ports)
+            .and_then(|()| self.enforcer.set_network(policy))?;
+        *current = next;
+        Ok(())
     }
 
     /// Grants or revokes, and gives the target as it was understood.
@@ -168,7 +199,7 @@ impl LiveRules {
                 || policy.may_resolve(&host),
                 |port| policy.may_connect(&host, port),
             );
-            let hint = if self.ceiling.is_some() {
+            let hint = if !current.ceilings.is_empty() {
                 "no grant passes the node's profile"
             } else {
                 "to lift a denial, grant that very entry"
@@ -198,10 +229,14 @@ impl LiveRules {
         let mut own = current
             .own
             .clone()
-            .or_else(|| self.ceiling.clone())
+            .or_else(|| current.ceilings.last().cloned())
             .unwrap_or_default();
         let network = &mut own.network;
-        if let Some(ceiling) = self.ceiling.as_ref().filter(|_| network.publish.is_empty()) {
+        if let Some(ceiling) = current
+            .ceilings
+            .iter()
+            .rfind(|ceiling| network.publish.is_empty() && !ceiling.network.publish.is_empty())
+        {
             network.publish.clone_from(&ceiling.network.publish);
         }
         for (grant, is_allowed) in &current.changes {
@@ -223,7 +258,7 @@ impl LiveRules {
                         .iter()
                         .all(|other| other.outside == ports.outside);
                     ensure!(
-                        *is_allowed || self.ceiling.is_none() || !was_last,
+                        *is_allowed || current.ceilings.is_empty() || !was_last,
                         "a container cannot withdraw the last port that its profile publishes"
                     );
                     network
@@ -235,13 +270,23 @@ impl LiveRules {
             }
         }
         let is_unchanged =
-            current.own.is_none() && current.changes.is_empty() && self.ceiling.is_some();
-        Ok(NetworkPolicy::new(&Vec::from_iter(
-            self.ceiling
+            current.own.is_none() && current.changes.is_empty() && !current.ceilings.is_empty();
+        let mut layers = Vec::from_iter(
+            current
+                .ceilings
                 .iter()
                 .cloned()
                 .chain((!is_unchanged).then_some(own)),
-        ))?)
+        );
+        for (at, layer) in layers.iter_mut().enumerate() {
+            let listed = &mut layer.network.publish;
+            let unlisted = Vec::from_iter(current.declared.iter().filter(|ports| {
+                (at == 0 || !listed.is_empty())
+                    && listed.iter().all(|own| own.outside != ports.outside)
+            }));
+            listed.extend(unlisted);
+        }
+        Ok(NetworkPolicy::new(&layers)?)
     }
 }
 

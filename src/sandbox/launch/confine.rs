@@ -24,8 +24,8 @@ const FORBIDDEN: &str = "\
     add_key request_key keyctl bpf perf_event_open userfaultfd io_uring_setup";
 
 /// Leaves this thread, and those that it starts, able to read only the system's files and to use
-/// the network. Inside `removable` it can also delete.
-pub fn sidecar(removable: &[&Path]) -> Result<()> {
+/// the network. It can also delete inside `removable`, and read `readable`.
+pub fn sidecar(removable: &[&Path], readable: Option<&Path>) -> Result<()> {
     let mut rules = Rules::new(every_change() | READ | AccessFs::Execute, false)?;
     // `/etc` as a whole, since a rule on a file is lost when the host replaces it.
     let outside_etc = srt_proxy::readable_paths()
@@ -34,6 +34,9 @@ pub fn sidecar(removable: &[&Path]) -> Result<()> {
     for path in outside_etc.chain(["/etc".into(), "/proc".into()]) {
         rules.grant(path, READ)?;
     }
+    readable
+        .map(|folder| rules.grant(folder, READ))
+        .transpose()?;
     for folder in removable {
         rules.grant(folder, READ | AccessFs::RemoveDir | AccessFs::RemoveFile)?;
     }
@@ -77,7 +80,7 @@ mod tests {
         assert_eq!(acts(), [true; 5]);
         let confined = std::thread::scope(|scope| {
             scope
-                .spawn(|| sidecar(&[]).map(|()| acts()))
+                .spawn(|| sidecar(&[], None).map(|()| acts()))
                 .join()
                 .unwrap()
         });

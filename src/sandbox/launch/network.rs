@@ -60,6 +60,17 @@ pub fn open_own(guarded: bool) -> Result<Listeners> {
     open().context("setting up the sandbox's loopback")
 }
 
+/// In a namespace that another container has made, with a proxy of its own.
+pub fn open_beside() -> Result<Listeners> {
+    let dns = (1..=u8::MAX).find_map(|last| {
+        UdpSocket::bind((Ipv4Addr::new(127, 0, 1, last), DNS_ADDRESS.port())).ok()
+    });
+    Ok(Listeners {
+        dns: Some(dns.context("the pod has no address left for a DNS listener")?),
+        ..open_shared()?
+    })
+}
+
 /// On a loopback that others use too there is only the relay, which takes nothing without a ticket.
 pub fn open_shared() -> Result<Listeners> {
     Ok(Listeners {

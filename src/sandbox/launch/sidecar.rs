@@ -202,14 +202,17 @@ impl Sidecar {
             .as_ref()
             .and_then(|scratch| scratch.path().parent());
         let sockets = claim.as_ref().and_then(Claim::folder);
-        confine::sidecar(&Vec::from_iter(
-            scratch.into_iter().chain(sockets).chain(
-                run_options
-                    .ssh_folder
-                    .iter()
-                    .filter_map(|folder| folder.path().parent()),
+        confine::sidecar(
+            &Vec::from_iter(
+                scratch.into_iter().chain(sockets).chain(
+                    run_options
+                        .ssh_folder
+                        .iter()
+                        .filter_map(|folder| folder.path().parent()),
+                ),
             ),
-        ))?;
+            None,
+        )?;
         let timeout = self
             .job
             .settings
@@ -414,7 +417,11 @@ impl Sidecar {
                 _ = init.send(&ToInit::Close, &[])
             }
         };
-        let rules = LiveRules::new(None, Some(running.run_options.settings.clone()), enforcer);
+        let rules = LiveRules::new(
+            Vec::new(),
+            Some(running.run_options.settings.clone()),
+            enforcer,
+        );
         session.attach(Backend {
             rules,
             commands,

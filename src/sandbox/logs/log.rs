@@ -89,6 +89,20 @@ impl Log {
         self
     }
 
+    /// Marks each event with its Pod.
+    #[must_use]
+    pub fn of_pod(self, origin: Option<srt_protocol::cluster::Origin>) -> Self {
+        let mut state = self.shared.lock();
+        if let Some(mut sink) = state.sink.take() {
+            state.sink = Some(Box::new(move |mut event| {
+                event.origin.clone_from(&origin);
+                sink(event)
+            }));
+        }
+        drop(state);
+        self
+    }
+
     pub(super) fn push(&self, act: AuditRecord) {
         let mut state = self.shared.lock();
         state.folder.push(act);

@@ -131,7 +131,11 @@ impl Stage {
         );
         proxy.serve(listeners, session.reporter(), secrets);
         proxy.wake().context("cannot start the proxy")?;
-        let rules = LiveRules::new(None, Some(run_options.settings.clone()), proxy.rules());
+        let rules = LiveRules::new(
+            Vec::new(),
+            Some(run_options.settings.clone()),
+            proxy.rules(),
+        );
         let close = || {
             _ = rustix::process::kill_process(
                 rustix::process::getpid(),

@@ -4,7 +4,8 @@ use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use config_translator::settings::{PathEntry, Settings};
+use config_translator::policy;
+use config_translator::settings::{Filesystem, PathEntry, Settings};
 use srt_proxy::ssh_agent::{Rules, SshAgent};
 use srt_workspace::RunFolder;
 
@@ -16,6 +17,53 @@ const PUBLIC: [&str; 5] = [
     "*.pub",
     "allowed_signers",
 ];
+
+/// Those that exist, less any that `files` hide by a narrower rule than one for all of `~/.ssh`.
+fn public_files(files: &Filesystem) -> Result<Vec<PathEntry>> {
+    let context = policy::Context::new(std::env::current_dir()?, std::env::home_dir());
+    let hiding = |deny_read| {
+        policy::Policy::new(
+            &[Settings {
+                filesystem: Some(Filesystem {
+                    deny_read,
+                    ..Filesystem::default()
+                }),
+                ..Settings::default()
+            }],
+            &context,
+        )
+        .map(|policy| policy.files)
+    };
+    let Some(folder) = context
+        .home
+        .as_ref()
+        .and_then(|home| home.join(".ssh").canonicalize().ok())
+    else {
+        return Ok(Vec::new());
+    };
+    let mut narrower = files.deny_read.clone();
+    narrower.retain(|entry| {
+        hiding(vec![entry.clone()]).map_or(true, |own| own.may_read(&folder).allowed)
+    });
+    let (users, public) = (
+        hiding(narrower)?,
+        hiding(
+            PUBLIC
+                .map(|name| format!("~/.ssh/{name}").as_str().into())
+                .into(),
+        )?,
+    );
+    let paths = folder
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    Ok(paths
+        .filter(|path| !public.may_read(path).allowed && users.may_read(path).allowed)
+        .filter_map(|path| Some(PathEntry::literal(path.to_str()?)))
+        .collect())
+}
 
 /// Makes the socket, and points `settings` at it.
 pub fn open(settings: &mut Settings) -> Result<Option<(SshAgent, RunFolder)>> {
@@ -55,12 +103,10 @@ pub fn open(settings: &mut Settings) -> Result<Option<(SshAgent, RunFolder)>> {
         !files.disabled,
         "credentials.sshAgent: with filesystem.disabled your keys could be read; remove one of the two"
     );
+    files.allow_read.extend(public_files(files)?);
     files
         .deny_read
         .extend(["~/.ssh".into(), PathEntry::literal(&upstream)]);
-    files
-        .allow_read
-        .extend(PUBLIC.map(|name| format!("~/.ssh/{name}").as_str().into()));
     files.allow_read.push(PathEntry::literal(folder.text()));
     // A key that was planted in `known_hosts` would pass for a listed host's in the next run.
     files.deny_write.push("~/.ssh".into());

@@ -4,12 +4,12 @@
 //! ~/.cache/srt-runtime/held/NAME-HASH/
 //!     index.json   the format's version, and each copy with the host's state when it was last taken over
 //!     NUMBER       the copy of one file or folder
-//!     NUMBER.seen  its changes as the user was last shown them
+//!     seen         the changes as the user was last shown them
+//!     exclude      what sandboxes see as `.git/info/exclude` while a removal is held
 //!     users        locked, shared, by each sandbox that has mounted a copy
 //!     made/        the protected files that runs have made
 //! ```
 
-mod excludes;
 mod made;
 mod place;
 mod review;
@@ -22,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use config_translator::policy::git::pattern;
 pub use made::Made;
 pub use place::{Place, join};
 pub use review::Change;
@@ -61,7 +62,20 @@ pub struct Held {
 
 impl Store {
     /// That of `workspace`, which is made when it is first needed. Without a home folder there is none.
+    /// The folders of one repository share one.
     pub fn of(workspace: &Path) -> Option<Self> {
+        let home = std::env::home_dir()?;
+        let top = workspace
+            .ancestors()
+            .take_while(|top| !home.starts_with(top))
+            .find(|top| top.join(".git").symlink_metadata().is_ok());
+        // It may have been begun before there was a repository above it.
+        Self::at(workspace)
+            .filter(|own| top.is_none_or(|top| top == workspace) || own.stamp().is_some())
+            .or_else(|| Self::at(top?))
+    }
+
+    fn at(workspace: &Path) -> Option<Self> {
         let places = || crate::store::places("held", workspace);
         let folder = places()
             .find(|folder| folder.exists())
@@ -79,7 +93,7 @@ impl Store {
             .with_context(|| format!("cannot find {}", folder.display()))?;
         Ok(folder
             .ancestors()
-            .filter_map(Self::of)
+            .filter_map(Self::at)
             .find(|store| store.stamp().is_some()))
     }
 
@@ -235,6 +249,48 @@ impl Held {
         }
     }
 
+    /// Forgets the copies at or beneath `paths`, or anywhere, that have grown too large to compare.
+    pub fn forget_oversized(&mut self, paths: &[PathBuf]) {
+        let is_due = |root: &&Root| {
+            (paths.is_empty() || paths.iter().any(|path| root.path().starts_with(path)))
+                && self
+                    .changes_of(root)
+                    .is_err_and(|error| error.kind() == ErrorKind::FileTooLarge)
+        };
+        let due = Vec::from_iter(self.roots().filter(is_due).map(|root| root.number));
+        self.retain(|root| !due.contains(&root.number));
+    }
+
+    /// The kernel cannot hide one name in a folder, so a file whose removal is held stays in view. Gives
+    /// git's list of files to pass over, and a version of it for sandboxes that names those too.
+    pub fn excludes(
+        &self,
+        may_copy: &dyn Fn(&Path) -> bool,
+    ) -> io::Result<(PathBuf, Option<PathBuf>)> {
+        let (top, own) = (&self.index.workspace.0, self.folder.join("exclude"));
+        let list = top.join(".git/info/exclude");
+        let removed = self
+            .roots()
+            .filter(|root| root.is_removed && root.is_on_host());
+        let patterns = Vec::from_iter(
+            removed.filter_map(|root| Some(pattern(root.path().strip_prefix(top).ok()?))),
+        );
+        let place = Place::at(&list)?;
+        let Some(state) = place
+            .state()?
+            .filter(|state| !patterns.is_empty() && state.kind().is_file() && may_copy(&list))
+        else {
+            return Ok((list, None));
+        };
+        let text = [vec![place.content(&state)?], patterns, vec![Vec::new()]]
+            .concat()
+            .join(&b'\n');
+        if fs::read(&own).ok().as_ref() != Some(&text) {
+            fs::write(&own, text)?;
+        }
+        Ok((list, Some(own)))
+    }
+
     pub fn forget(&mut self, path: &Path) {
         self.retain(|root| root.path() != path);
     }
@@ -242,9 +298,8 @@ impl Held {
     fn retain(&mut self, mut stays: impl FnMut(&mut Root) -> bool) {
         for mut root in self.index.roots.extract_if(.., |root| !stays(root)) {
             root.remove_mount_point();
-            for name in [root.number.to_string(), format!("{}.seen", root.number)] {
-                let _ = Place::at(&self.folder.join(name)).and_then(|place| place.remove());
-            }
+            let _ = Place::at(&self.folder.join(root.number.to_string()))
+                .and_then(|place| place.remove());
         }
     }
 
@@ -260,17 +315,14 @@ impl Held {
             .open(rustix::fs::OFlags::CREATE | rustix::fs::OFlags::RDWR)
     }
 
-    /// If no sandbox uses them, removes the mount points, and the copies that hold no change or have
-    /// outgrown the limits.
+    /// If no sandbox uses them, removes the mount points, and the copies that hold no change.
     pub fn tidy(&mut self) {
         if !self.users().is_ok_and(|users| users.try_lock().is_ok()) {
             return;
         }
         let is_due = |root: &&Root| {
-            self.changes_of(root).map_or_else(
-                |error| error.kind() == ErrorKind::FileTooLarge,
-                |changes| changes.is_empty(),
-            )
+            self.changes_of(root)
+                .is_ok_and(|changes| changes.is_empty())
         };
         let due: Vec<_> = self
             .roots()
@@ -293,11 +345,7 @@ impl Held {
         if text == self.saved {
             return Ok(());
         }
-        let removed = self
-            .roots()
-            .filter(|root| root.is_removed && root.is_on_host());
-        // Without it git merely shows the file as untracked.
-        let _ = excludes::update(&self.index.workspace.0, removed.map(Root::path));
+
         let index = Place::at(&self.folder.join(INDEX))?;
         match text.is_empty() {
             true => index.unlink()?,

@@ -6,12 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use config_translator::policy::git::{self, Part, Reference};
 use rustix::fs::{Mode, fchmod, symlinkat};
 
 use super::place::{Place, join};
 use super::{Held, Root};
 use crate::history::{ChangeKind, FileDiff, State};
 
+const SEEN: &str = "seen";
 const SYMLINK: u32 = 0o120_000;
 
 /// A mode and the bytes of a file or symlink.
@@ -24,6 +26,8 @@ pub struct Change {
     root: PathBuf,
     old: Option<Version>,
     new: Option<Version>,
+    /// The host's files that git would begin to run or include because of it.
+    enabled: Vec<(PathBuf, Version)>,
 }
 
 impl Change {
@@ -39,21 +43,35 @@ impl Change {
     pub fn patch(&self, shown_as: &Path) -> Result<Vec<u8>> {
         let side =
             |version: &Option<Version>| version.clone().map(|(mode, bytes)| (mode, Some(bytes)));
-        Ok(FileDiff::new(shown_as, side(&self.old), side(&self.new))?.patch)
+        let mut patch = FileDiff::new(shown_as, side(&self.old), side(&self.new))?.patch;
+        for (path, version) in &self.enabled {
+            patch.extend(b"That makes git use this file, which is on the host already:\n");
+            patch.extend(FileDiff::new(path, None, side(&Some(version.clone())))?.patch);
+        }
+        Ok(patch)
     }
 
     fn rest(&self) -> &Path {
         self.path.strip_prefix(&self.root).unwrap_or(&self.path)
     }
 
-    /// The lines of a `.seen` file.
+    /// A line of [`SEEN`].
     fn digest(&self) -> String {
         let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
-        digest.update(self.rest().as_os_str().as_bytes());
+        digest.update(self.path.as_os_str().as_bytes());
         digest.update(&[0]);
         if let Some((mode, bytes)) = &self.new {
             digest.update(&mode.to_le_bytes());
             digest.update(bytes);
+        }
+        for (path, (_, bytes)) in &self.enabled {
+            [
+                path.as_os_str().as_bytes(),
+                &bytes.len().to_le_bytes(),
+                bytes,
+            ]
+            .iter()
+            .for_each(|part| digest.update(part));
         }
         digest
             .finish()
@@ -80,6 +98,50 @@ fn version(place: &Place, rest: &Path, state: Option<&State>) -> io::Result<Opti
         .transpose()
 }
 
+/// What a change to a repository's config at `path` adds to the hooks and includes that git uses.
+fn enabled_by(
+    path: &Path,
+    old: &Option<Version>,
+    new: &Option<Version>,
+) -> io::Result<Vec<(PathBuf, Version)>> {
+    let Some((folder, Part::Config)) = Part::of(path) else {
+        return Ok(Vec::new());
+    };
+    let named = |version: &Option<Version>| {
+        Vec::from_iter(
+            version
+                .iter()
+                .filter_map(|(_, bytes)| git::parse(bytes))
+                .flatten()
+                .filter_map(|entry| Reference::of(&entry)),
+        )
+    };
+    let (before, mut found) = (named(old), Vec::new());
+    for (kind, target) in named(new)
+        .into_iter()
+        .filter(|reference| !before.contains(reference))
+    {
+        let target = match kind {
+            Reference::Hooks => {
+                folder.with_file_name(git::husky_folder(&target).unwrap_or(&target).as_os_str())
+            }
+            Reference::Include => folder.join(target),
+            _ => continue,
+        };
+        let target = config_translator::policy::files::resolve(&target).path;
+        let Ok(place) = Place::at(&target) else {
+            continue;
+        };
+        for (rest, state) in place.list()? {
+            found.extend(
+                version(&place, &rest, Some(&state))?
+                    .map(|version| (join(&target, &rest), version)),
+            );
+        }
+    }
+    Ok(found)
+}
+
 impl Held {
     pub(super) fn changes_of(&self, root: &Root) -> io::Result<Vec<Change>> {
         let (host, copy) = (Place::at(root.path())?, Place::at(&self.copy_of(root))?);
@@ -102,6 +164,7 @@ impl Held {
                 .map(|side| side.as_ref().map(|(mode, bytes)| (mode & 0o170_100, bytes)));
             if before != after {
                 changes.push(Change {
+                    enabled: enabled_by(root.path(), &old, &new)?,
                     path: join(root.path(), rest),
                     root: root.path().to_owned(),
                     old,
@@ -120,46 +183,47 @@ impl Held {
         for root in self.roots().filter(|root| {
             is_wanted(root.path()) || paths.iter().any(|wanted| wanted.starts_with(root.path()))
         }) {
-            let changes = self
-                .changes_of(root)
-                .with_context(|| format!("cannot compare {}", root.path().display()))?;
+            let changes = self.changes_of(root).with_context(|| {
+                format!(
+                    "cannot compare {}; `srt-runtime held discard` drops it",
+                    root.path().display()
+                )
+            })?;
             all.extend(changes.into_iter().filter(|change| is_wanted(&change.path)));
         }
         all.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(all)
     }
 
-    fn seen_file(&self, root: &Root) -> PathBuf {
-        self.copy_of(root).with_extension("seen")
-    }
-
     /// Notes that the user has been shown `changes`. With `are_all`, what was shown before no longer counts.
     pub fn note_seen(&self, changes: &[Change], are_all: bool) -> io::Result<()> {
-        self.roots().try_for_each(|root| {
-            let own = changes.iter().filter(|change| change.root == root.path());
-            let mut file = std::fs::File::options()
-                .create(true)
-                .write(true)
-                .truncate(are_all)
-                .append(!are_all)
-                .open(self.seen_file(root))?;
-            file.write_all(String::from_iter(own.map(|change| change.digest() + "\n")).as_bytes())
-        })
+        let mut file = std::fs::File::options()
+            .create(true)
+            .write(true)
+            .truncate(are_all)
+            .append(!are_all)
+            .open(self.folder.join(SEEN))?;
+        file.write_all(
+            String::from_iter(changes.iter().map(|change| change.digest() + "\n")).as_bytes(),
+        )
+    }
+
+    /// For when the user has dealt with all that was held.
+    pub fn forget_seen(&self) {
+        let _ = std::fs::remove_file(self.folder.join(SEEN));
     }
 
     /// Makes `changes` on the host. A sandbox that still runs cannot slip in what the user was not shown.
     pub fn accept(&mut self, changes: &[Change]) -> Result<()> {
-        let has_shown = self.roots().any(|root| self.seen_file(root).exists());
-        for root in self.roots().filter(|_| has_shown) {
-            let seen = std::fs::read_to_string(self.seen_file(root)).unwrap_or_default();
-            let seen: BTreeSet<_> = seen.lines().collect();
-            for change in changes.iter().filter(|change| change.root == root.path()) {
-                ensure!(
-                    seen.contains(&*change.digest()),
-                    "{:?} has changed since you were shown it; run `srt-runtime held show` again",
-                    change.path
-                );
-            }
+        let seen = std::fs::read_to_string(self.folder.join(SEEN)).ok();
+        let seen: Option<BTreeSet<_>> = seen.as_ref().map(|seen| seen.lines().collect());
+        for change in changes {
+            ensure!(
+                seen.as_ref()
+                    .is_none_or(|seen| seen.contains(&*change.digest())),
+                "{:?} has changed since you were shown it; run `srt-runtime held show` again",
+                change.path
+            );
         }
         // Removals first, since a file may take the place of a folder.
         let (removals, others): (Vec<_>, Vec<_>) =

@@ -159,6 +159,12 @@ impl Root {
     ) -> io::Result<()> {
         if !self.is_folder {
             // In place, since other sandboxes have it mounted.
+            rustix::fs::chmodat(
+                &copy.folder,
+                &copy.name,
+                Mode::RUSR | Mode::WUSR,
+                rustix::fs::AtFlags::empty(),
+            )?;
             let file = copy.open(OFlags::WRONLY)?;
             self.is_removed = state.is_none();
             return match state {

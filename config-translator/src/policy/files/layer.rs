@@ -147,7 +147,14 @@ impl Layer {
         if cfg!(target_os = "macos") {
             frozen.extend(asked.into_iter().chain(held))
         } else {
-            held.iter().for_each(|placed| placed.add_to(&mut self.hold));
+            for placed in held {
+                placed.add_to(&mut self.hold);
+                placed
+                    .at
+                    .links
+                    .iter()
+                    .for_each(|link| self.pinned.insert(link.clone(), placed.rule.clone()));
+            }
             asked
                 .iter()
                 .for_each(|placed| placed.add_to(&mut self.ask_write))

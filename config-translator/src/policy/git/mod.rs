@@ -93,3 +93,4 @@ pub fn is_dot_git(path: &Path) -> bool {
 pub const REPOSITORY: super::Rule = super::Rule::bare("git.allowRepository");
 /// The key of the rule that refuses a remote on a host that may not be reached. Its entry is the host.
 pub const REMOTE: &str = "git remote";
+pub use references::{Reference, husky_folder};

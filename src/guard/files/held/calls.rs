@@ -94,6 +94,23 @@ impl Request<'_> {
         )
     }
 
+    /// Refuses `what` at a protected path, for which a copy could not stand in.
+    fn cannot_hold(&self, path: &std::path::Path, what: &str) -> Errno {
+        let earlier = self.unreported.take().filter(|(_, rule)| *rule != HELD);
+        let is_ours = self.is_held(path).then(|| {
+            (
+                path.to_owned(),
+                config_translator::policy::Rule::entry(
+                    "it is protected, and this cannot be held",
+                    what,
+                ),
+            )
+        });
+        self.unreported
+            .set(earlier.or(is_ours).or(Some((path.to_owned(), HELD))));
+        Errno::ACCESS
+    }
+
     /// Gives a removed file the mode of a new one.
     fn revive(&mut self, copy: &Copy, mode: Mode) -> Result<()> {
         let umask =
@@ -160,14 +177,18 @@ impl Request<'_> {
     }
 
     fn symlink_in_copy(&mut self, target: u64, at: At) -> Result<Reply> {
-        let (target, entry) = (self.caller.read_path(target)?, self.vacancy_at(at)?);
+        let (target, (entry, _)) = (self.caller.read_path(target)?, self.entry_at(at)?);
         // The root itself has to be something that can be mounted.
         let is_inside = self.is_held(&entry.path)
             || self
                 .ask(|host, cache| host.held_root(cache, &entry.path))
                 .is_some_and(|(root, _)| root != entry.path);
-        if !is_inside {
-            return Err(Errno::ACCESS);
+        if !is_inside
+            || self
+                .shown_at(&entry.path)
+                .is_some_and(|shown| shown.root.0 == entry.path)
+        {
+            return Err(self.cannot_hold(&entry.path, "a symlink"));
         }
         let entry = self
             .hold_for(&entry, Change::Make(FileType::Symlink))?
@@ -277,10 +298,21 @@ impl Request<'_> {
         let found = kind(&moved.ok_or(Errno::NOENT)?);
         if self.is_held(&from.path) || !self.is_free_on_host(&from.path, Change::Leave)? {
             let source = self.hold_for(&from, Change::Leave)?;
-            if source.is_root()
-                || !to.path.starts_with(&source.root)
-                || found == FileType::Directory
-            {
+            let layers = self.domain.policy.files.layers();
+            let carries_denied = found == FileType::Directory
+                && [&from, &to].iter().any(|end| {
+                    layers.iter().any(|layer| {
+                        layer
+                            .deny_write
+                            .beneath(&end.path)
+                            .or(layer.deny_read.beneath(&end.path))
+                            .is_some()
+                    })
+                });
+            if source.is_root() {
+                return Err(self.cannot_hold(&from.path, "a rename"));
+            }
+            if !to.path.starts_with(&source.root) || carries_denied {
                 // `mv` and the like then copy and remove, and each of those calls is judged.
                 return Err(Errno::XDEV);
             }
@@ -310,10 +342,19 @@ impl Request<'_> {
             self.object(from.fd, &text, AtFlags::SYMLINK_NOFOLLOW)?,
             self.entry_at(to)?.0,
         );
+        // The guard reads it, so it has to be the workload's own.
+        let is_own = |path: &std::path::PathBuf| {
+            self.domain
+                .policy
+                .files
+                .may_change(path, &|_| false)
+                .allowed
+                || self.is_scratch(path)
+        };
         if !source
             .path
             .as_ref()
-            .is_some_and(|path| self.domain.policy.files.is_in_view(path))
+            .is_some_and(|path| self.domain.policy.files.is_in_view(path) && is_own(path))
         {
             return Err(Errno::XDEV);
         }

@@ -211,11 +211,12 @@ impl Request<'_> {
     }
 
     pub(super) fn was_made_earlier(&mut self, path: &Path) -> bool {
-        let handle = rustix::fs::open(
-            path,
-            crate::procfs::HANDLE | OFlags::NOFOLLOW,
-            Mode::empty(),
-        );
+        let flags = crate::procfs::HANDLE | OFlags::NOFOLLOW;
+        let handle = if self.is_held(path) {
+            self.on_host(path, flags)
+        } else {
+            rustix::fs::open(path, flags, Mode::empty())
+        };
         let state = handle
             .and_then(|handle| State::at(&handle, "".as_ref()))
             .ok()

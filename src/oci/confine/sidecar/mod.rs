@@ -2,7 +2,9 @@
 //! outside the container but inside its cgroup. It ends with the container, and the container with it.
 
 mod outside;
+mod remarks;
 mod serving;
+mod upkeep;
 
 use std::fs::File;
 use std::net::Ipv4Addr;
@@ -29,15 +31,17 @@ use srt_sandbox::launch::reports::Reports;
 use srt_sandbox::launch::supervisor::{Clock, Supervisor};
 use srt_sandbox::launch::watcher::Watcher;
 use srt_sandbox::launch::{confine, helper};
-use srt_sandbox::logs::{Log, Recorder, Scope};
+use srt_sandbox::logs::Recorder;
 use srt_sys::channel::Channel;
 use srt_sys::identity::{Identity, Process};
 use srt_sys::link::{Link, Listener};
 use srt_sys::procfs::is_rootless;
 
+use super::cluster::Follower;
 use super::handover::{self, Member, Request};
-use super::{Plan, journal, pod};
+use super::{Plan, journal, node_log, pod, podman};
 use crate::state::{Container, Status};
+use upkeep::Upkeep;
 
 /// Forks the sidecar, which releases the process at the far end of `first`. Returns once the program
 /// runs.
@@ -51,6 +55,17 @@ pub fn start(container: &mut Container, first: Link, tether: Option<&Process>) -
         .init()?
         .context("cannot start a container that has stopped")?;
     let mut cgroup = container.record.cgroup.clone();
+    let siblings = plan
+        .outer
+        .map(|outer| pod::Siblings::lock(container, outer))
+        .transpose()?;
+    let sibling = siblings.as_ref().and_then(|siblings| siblings.inner(&plan));
+    let log = plan
+        .event_log
+        .as_deref()
+        .map(node_log::start)
+        .transpose()?
+        .flatten();
     let folders = owner
         .iter()
         .chain([&*container])
@@ -58,13 +73,22 @@ pub fn start(container: &mut Container, first: Link, tether: Option<&Process>) -
     let keep: Vec<_> = folders
         .chain([first.as_fd(), init.as_fd()])
         .chain(tether.map(AsFd::as_fd))
+        .chain(sibling.iter().map(AsFd::as_fd))
+        .chain(log.iter().map(AsFd::as_fd))
         .collect();
     let (pid, link) = helper::fork(c"srt-sidecar", cgroup.as_mut(), &keep, |starter| {
         // A signal to the engine's process group, or to all of the cgroup, is not meant for it.
         SigSet::all().thread_block()?;
         helper::detach()?;
         starter.wait()?;
-        let sidecar = Sidecar::set_up(container, owner.as_ref(), &plan, &first, &init)?;
+        let sidecar = Sidecar::set_up(
+            container,
+            owner.as_ref(),
+            &plan,
+            &first,
+            &init,
+            (sibling.as_ref(), log.as_ref()),
+        )?;
         let inner = sidecar
             .entry
             .namespaces
@@ -87,9 +111,14 @@ pub fn start(container: &mut Container, first: Link, tether: Option<&Process>) -
     container.record.inner_network = link.receive()?.0;
     if let Some(inode) = container.record.inner_network {
         container.save()?;
-        pod::remember(container, inode)?;
+        // A sibling's has no one owner.
+        if sibling.is_none() {
+            pod::remember(container, inode)?;
+        }
     }
-    link.next::<()>().map(drop)
+    link.next::<()>()?;
+    drop((siblings, log));
+    podman::declare_ports(&plan.podman, container)
 }
 
 struct Sidecar<'a> {
@@ -105,6 +134,7 @@ struct Sidecar<'a> {
     /// `resources.timeout`, which counts from the start of the program.
     timeout: Option<Duration>,
     is_host: bool,
+    upkeep: Upkeep,
 }
 
 impl<'a> Sidecar<'a> {
@@ -114,16 +144,21 @@ impl<'a> Sidecar<'a> {
         plan: &'a Plan,
         first: &Link,
         init: &'a Process,
+        (sibling, log): (Option<&File>, Option<&std::io::PipeWriter>),
     ) -> Result<Self> {
         let is_host = container.record.is_host();
         let outer = enter_outer(container, is_host)?;
         // The guard sets itself up meanwhile.
-        first.send(&container.report(Status::Created), &[])?;
+        first.send(
+            &container.report(Status::Created),
+            &Vec::from_iter(sibling.map(AsFd::as_fd)),
+        )?;
 
         let layers = plan.layers.stack();
         let policy = NetworkPolicy::new(&layers)?;
         let published = match (owner, is_host) {
             (Some(_), _) => Vec::new(),
+            _ if sibling.is_some() => Vec::new(),
             (None, true) => srt_proxy::publish(policy.published(), Ipv4Addr::LOCALHOST.into())?,
             (None, false) => publish(&policy, plan.binds_low_ports)?,
         };
@@ -134,13 +169,23 @@ impl<'a> Sidecar<'a> {
         let node_log = plan
             .event_log
             .as_deref()
-            .map(|file| Log::open(file, Scope::Violations))
+            .map(|file| node_log::open(file, log))
             .transpose()
             .context("eventLog")?;
+        let follower = plan
+            .origin
+            .as_ref()
+            .filter(|_| plan.layers.cluster.is_some())
+            .map(Follower::open)
+            .transpose()?;
         let logs = [journal::create(container)?]
             .into_iter()
             .chain(node_log)
-            .map(|log| log.of_container(&container.record.id));
+            .chain(follower.as_ref().map(Follower::log).transpose()?)
+            .map(|log| {
+                log.of_container(&container.record.id)
+                    .of_pod(plan.origin.clone())
+            });
         // A container's own settings cannot keep its refusals from the operator who gave it a profile.
         let recorder = Recorder::new(&layers[0], &plan.command, logs.collect(), false);
         let handover = Listener::bind(&container.folder.entry(handover::SOCKET))?;
@@ -159,6 +204,13 @@ impl<'a> Sidecar<'a> {
             ask: session.asker(),
             reviewer: Some(session.reviewer()),
         };
+        let waiting = policy
+            .published()
+            .iter()
+            .copied()
+            .filter(|_| sibling.is_some())
+            .collect();
+        let upkeep = Upkeep::new(plan, follower, waiting)?;
         let mut proxy = Proxy::new(policy, options);
 
         let ((layout, secrets), fds) = first.receive::<(Layout, Secrets)>()?;
@@ -189,7 +241,7 @@ impl<'a> Sidecar<'a> {
                     published,
                     ..layout.listeners(listeners)
                 },
-                session.reporter(),
+                upkeep.remarks.reporting_to(session.reporter()),
                 secrets,
             );
         }
@@ -197,10 +249,17 @@ impl<'a> Sidecar<'a> {
             .into_iter()
             .chain([container])
             .try_for_each(|container| helper::hang_up(&container.folder))?;
+        if owner.is_none()
+            && plan.has_own_address
+            && (plan.origin.is_some() || !plan.podman.is_empty())
+        {
+            // For the ports that are declared later. No workload is in this namespace.
+            let _ = std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+        }
         if !is_host && !is_rootless() {
             become_nobody().context("giving up root")?;
         }
-        confine::sidecar(&[])?;
+        confine::sidecar(&[], upkeep.folder())?;
         let timeout = layers
             .iter()
             .filter_map(|layer| layer.resources.timeout)
@@ -226,9 +285,9 @@ impl<'a> Sidecar<'a> {
         } else {
             std::net::Ipv6Addr::UNSPECIFIED.into()
         };
-        let (profile, own) = (plan.layers.profile.clone(), plan.layers.own.clone());
-        let enforcer = supervisor.enforcer(true, Some(address), profile.iter().count());
-        let rules = LiveRules::new(profile, own, enforcer).with_proxy_of(plan.shares_with.clone());
+        let (ceilings, own) = plan.layers.enforced();
+        let enforcer = supervisor.enforcer(true, Some(address), ceilings.len());
+        let rules = LiveRules::new(ceilings, own, enforcer).with_proxy_of(plan.shares_with.clone());
         session.attach(Backend {
             rules,
             commands: None,
@@ -245,6 +304,7 @@ impl<'a> Sidecar<'a> {
             session,
             timeout,
             is_host,
+            upkeep,
         })
     }
 }

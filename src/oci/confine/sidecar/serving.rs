@@ -32,9 +32,14 @@ impl Sidecar<'_> {
     fn attend(&mut self, first: &Link, starter: &Link, tether: &Process) -> Result<()> {
         let mut starting = Some(first);
         loop {
-            let own = [self.init.as_fd(), tether.as_fd(), self.handover.as_fd()]
-                .into_iter()
-                .chain(starting.map(AsFd::as_fd));
+            let own = [
+                self.init.as_fd(),
+                tether.as_fd(),
+                self.handover.as_fd(),
+                self.upkeep.as_fd(),
+            ]
+            .into_iter()
+            .chain(starting.map(AsFd::as_fd));
             let ready = match self.supervisor.wait(&own.collect::<Vec<_>>())? {
                 Woken::Ready(ready) => ready,
                 Woken::Unguarded => {
@@ -50,13 +55,20 @@ impl Sidecar<'_> {
                 }
             };
             // The link closes as the program takes over.
-            if let Some(first) = starting.take_if(|_| ready[0] || ready[3]) {
+            if let Some(first) = starting.take_if(|_| ready[0] || ready[4]) {
                 first.next::<()>()?;
                 helper::hang_up(starter)?;
                 self.supervisor.clock = Clock::start(self.timeout);
             }
             if ready[0] || ready[1] {
                 return Ok(());
+            }
+            if ready[3] && !self.upkeep.tend(self.plan, &self.session)? {
+                return Ok(());
+            }
+            if ready[3] && self.plan.shares_with.is_none() {
+                // It may have a port to serve.
+                self.supervisor.proxy.wake()?;
             }
             if ready[2] {
                 match self.handover.accept() {
@@ -84,6 +96,10 @@ impl Sidecar<'_> {
             (Request::Network, _) => {
                 link.send(&pod::rules(&self.plan.layers), &[self.outer.as_fd()])
             }
+            (Request::Declare(ports), _) => self
+                .upkeep
+                .declare(self.plan, ports.into_iter())
+                .and_then(|()| link.release()),
             (Request::Join(member), fds) => {
                 let (guard, events, mut rest) = channels(fds)?;
                 // A member that is paused loses events, rather than stalling the pod's proxy.
@@ -96,9 +112,11 @@ impl Sidecar<'_> {
                     names: member.names,
                     ..Listeners::default()
                 };
-                self.supervisor
-                    .proxy
-                    .serve(listeners, reporter, member.secrets);
+                self.supervisor.proxy.serve(
+                    listeners,
+                    self.upkeep.remarks.reporting_to(reporter),
+                    member.secrets,
+                );
                 // It only holds the pod together. Each member has a clock of its own.
                 (self.timeout, self.supervisor.clock) = (None, Clock::default());
                 // Asleep, it would keep the channels of members that have ended.

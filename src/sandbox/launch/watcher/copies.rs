@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use config_translator::policy::files::FilePolicy;
 use config_translator::policy::git::PathCache;
-use rustix::fs::{CWD, OFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::MountAttrFlags as Flags;
 use srt_guard::held::{Answer, FromKeeper, Shown, ToKeeper};
 use srt_sys::link::Link;
@@ -239,7 +239,20 @@ impl Copies {
             match is_due.then(|| self.mount(held, &path, files, view)) {
                 Some(Ok(shown)) => self.shown.extend(shown),
                 Some(Err(error)) if wanted == Some(&path) => outcome = Err(error),
+                // The user is to hear that this run does not see it.
+                None if !is_known => self.has_held = true,
                 _ => {}
+            }
+        }
+        if let Ok((list, own)) = held.excludes(&|path| files.is_in_view(path)) {
+            match own {
+                Some(own) if view.status(&list).is_ok_and(|seen| !seen.is_mount) => {
+                    _ = handle(&own)
+                        .and_then(|own| copy(&own, PLAIN | Flags::MOUNT_ATTR_RDONLY))
+                        .and_then(|tree| view.mount_copy(&tree, &list))
+                }
+                Some(_) => {}
+                None => _ = view.unmount_copy(&list),
             }
         }
         for shown in earlier {
@@ -296,7 +309,7 @@ impl Copies {
     pub fn finish(&mut self, files: &FilePolicy) -> Result<Vec<Name>> {
         self.made.close();
         self.shown.clear();
-        if self.enlisted.take().is_none() {
+        if self.enlisted.take().is_none() && !self.has_held {
             return Ok(Vec::new());
         }
         let mut held = self.store.open(PATIENCE)?;
@@ -333,7 +346,13 @@ fn remove(held: &mut Held, path: &Path, on_host: bool) -> Result<()> {
     if on_host || !root.is_on_host() {
         held.forget(path);
     } else if !root.is_folder {
-        Place::at(&held.copy_of(root))?.open(OFlags::WRONLY | OFlags::TRUNC)?;
+        // With no mode git fails on it, and does not record it as empty.
+        let own = held.copy_of(root);
+        rustix::fs::chmod(&own, Mode::WUSR)?;
+        rustix::fs::fchmod(
+            Place::at(&own)?.open(OFlags::WRONLY | OFlags::TRUNC)?,
+            Mode::empty(),
+        )?;
         held.root(path)
             .into_iter()
             .for_each(|root| root.is_removed = true);

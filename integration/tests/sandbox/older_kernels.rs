@@ -1,0 +1,56 @@
+//! Kernels that lack a feature, played by a seccomp filter that takes it away.
+
+use integration::{Outcome, Run, Scene, each_user};
+use serde_json::json;
+
+fn under(scene: &Scene, condition: &str, script: &str) -> Outcome {
+    scene
+        .command("probe")
+        .args(["under", condition, "srt", "-s"])
+        .arg(&scene.settings)
+        .args(["sh", "-ec", script])
+        .run()
+}
+
+#[test]
+fn a_call_that_a_signal_interrupts_takes_effect_once() {
+    each_user(|scene| {
+        // The kernel repeats each call that the timer interrupts.
+        let storm = "import os, signal, sys
+signal.signal(signal.SIGALRM, lambda *_: None); signal.siginterrupt(signal.SIGALRM, False); signal.setitimer(0, 1e-3, 1e-3)
+first, wrong = os.dup(0), 0
+for n in range(3000):
+    for call in [lambda: os.mkdir(f'd{n}'), lambda: os.close(os.open(f'f{n}', os.O_CREAT | os.O_EXCL | os.O_WRONLY)), lambda: os.rename(f'f{n}', f'd{n}/f'), lambda: os.unlink(f'd{n}/f'), lambda: os.rmdir(f'd{n}')]:
+        try: call()
+        except OSError: wrong += 1
+signal.setitimer(0, 0); print(wrong + os.dup(0) - first - 1)";
+        scene.write("../storm.py", storm);
+        assert_eq!(
+            under(scene, "no-killable-wait", "python3 ../storm.py; ls").ok(),
+            "0"
+        );
+        under(scene, "no-killable-wait", "touch .bashrc").fails();
+    });
+}
+
+#[test]
+fn without_landlock_the_guard_still_judges_each_write() {
+    each_user(|scene| {
+        scene.set(json!({"filesystem": {"allowWrite": ["."]}, "enableWeakerNestedSandbox": true}));
+        let work = "git init -q; echo a > a; git add a; git commit -qm one; echo b > $TMPDIR/b; echo c > /dev/null; echo name > /proc/self/comm
+            flock a true; script -qec 'echo d > /dev/tty' /dev/null; echo e > /dev/stdout | cat";
+        assert_eq!(under(scene, "no-landlock", work).ok(), "d\r\ne");
+        for act in [
+            "touch .bashrc",
+            "git config core.pager x",
+            "echo 1 > /proc/1/oom_score_adj",
+            "exec 3<> /proc/1/mem",
+            "touch ~/a",
+        ] {
+            under(scene, "no-landlock", act).fails();
+        }
+        scene
+            .outside("touch .bashrc ~/a; git config core.pager x")
+            .ok();
+    });
+}
