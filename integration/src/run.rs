@@ -81,6 +81,13 @@ impl Outcome {
         self
     }
 
+    /// Asserts success, and that the output holds `text`.
+    #[track_caller]
+    pub fn prints(&self, text: &str) -> &Self {
+        assert!(self.ok().contains(text), "no {text:?} in {self:#?}");
+        self
+    }
+
     /// Asserts that the error output holds `text`.
     #[track_caller]
     pub fn says(&self, text: &str) -> &Self {

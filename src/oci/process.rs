@@ -84,7 +84,7 @@ pub fn check(process: &Process) -> Result<()> {
     }
     ensure!(
         super::selinux::label_of(process).is_none() || super::selinux::is_enabled(),
-        "selinux label is specified in config, but selinux is disabled or not supported"
+        "process.selinuxLabel: selinux label is specified in config, but selinux is disabled or not supported"
     );
     if let Some(profile) = process
         .apparmor_profile()

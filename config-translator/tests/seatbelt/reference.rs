@@ -195,6 +195,14 @@ fn we_open_the_same_services_sysctls_and_ports_as_the_npm_srt() {
                 // The npm srt lets its workload listen on the proxy's port.
                 let compared =
                     !operation.starts_with("file-") && facts != [("local", "localhost:4000")];
+                // Process pools and the toolchain read these, which say nothing of the user.
+                let is_added = |(_, name): &(&str, &str)| {
+                    ["hw.model", "kern.grade_cputype", "kern.sysv."]
+                        .iter()
+                        .any(|own| name.starts_with(own))
+                };
+                let compared =
+                    compared && !(operation == "sysctl-read" && facts.iter().all(is_added));
                 assert!(
                     !compared || other.allows(operation, &facts),
                     "{operation} {facts:?}"

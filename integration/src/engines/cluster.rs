@@ -19,6 +19,7 @@ impl<'a> Cluster<'a> {
     /// The programs that it runs.
     pub const NEEDS: &'static [&'static str] = &[
         "containerd",
+        "curl",
         "etcd",
         "git",
         "helm",

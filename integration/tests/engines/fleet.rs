@@ -2,7 +2,7 @@
 //! start, so one test goes through an operator's whole day.
 
 use integration::engines::{Cluster, IMAGE, with_machine};
-use integration::hosts::SERVER;
+use integration::hosts::{MACHINE, SERVER};
 use integration::{Run, eventually};
 use serde_json::{Value, json};
 
@@ -219,7 +219,7 @@ fn refusals_are_seen(cluster: &Cluster<'_>) {
     let metrics = cluster
         .0
         .sh(&format!("busybox wget -qO- http://{address}:9464/metrics"));
-    metrics.says("srt_pods 3").says(
+    metrics.prints("srt_pods 3").prints(
         r#"srt_refusals_total{namespace="default",operation="network-outbound",mode="enforce"}"#,
     );
 }
@@ -249,7 +249,7 @@ fn a_change_reaches_the_whole_pod(cluster: &Cluster<'_>) {
             "agent -c first",
             "wget -Y off -qO- http://127.0.0.1:8001/passwd",
         )
-        .says("root:");
+        .prints("root:");
 
     // A file rule cannot change in a running container.
     cluster.exec("agent -c web", "cat /etc/passwd").ok();
@@ -360,7 +360,6 @@ fn audit_mode_reports_and_keeps_the_ceiling(cluster: &Cluster<'_>) {
 /// Pods of other nodes are made with no kubelet behind them.
 fn the_agent_has_few_rights_and_minds_only_its_node(cluster: &Cluster<'_>) {
     let agent = "--as system:serviceaccount:kube-system:srt-node-agent";
-    let own = format!("{agent} --as-user-extra authentication.kubernetes.io/node-name=node");
     cluster
         .kubectl(&format!("auth can-i {agent} list pods"))
         .ok();
@@ -369,21 +368,16 @@ fn the_agent_has_few_rights_and_minds_only_its_node(cluster: &Cluster<'_>) {
             .kubectl(&format!("auth can-i {agent} {act}"))
             .fails();
     }
-    let label = |who: &str, label: &str| {
-        cluster.kubectl(&format!(r#"patch {who} node/node --type merge -p {{"metadata":{{"labels":{{"{label}":"true"}}}}}}"#))
+    let label = |token: &str, label: &str| {
+        cluster.0.sh(&format!(
+            r#"curl -s --cacert /run/ca -A kubectl -X PATCH -H "Authorization: Bearer $(kubectl -n kube-system create token srt-node-agent {token})" \
+            -H 'Content-Type: application/merge-patch+json' -d '{{"metadata": {{"labels": {{"{label}": "true"}}}}}}' https://{MACHINE}/api/v1/nodes/node"#
+        ))
     };
-    cluster.apply(json!({"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": "kubectl-reads-first"},
-        "roleRef": {"kind": "ClusterRole", "name": "system:kube-scheduler"}, "subjects": [{"kind": "ServiceAccount", "name": "srt-node-agent", "namespace": "kube-system"}]})).ok();
-    eventually("it can set its label", || {
-        label(&own, "srt.io/ready").code == Some(0)
-    });
-    label(&own, "other").fails().says("only the label");
-    label(agent, "srt.io/ready")
-        .fails()
-        .says("only its own node");
-    cluster
-        .kubectl("delete clusterrolebinding kubectl-reads-first")
-        .ok();
+    let own = "--bound-object-kind Node --bound-object-name node";
+    label(own, "srt.io/ready").prints(r#""kind":"Node""#);
+    label(own, "other").prints("only the label");
+    label("", "srt.io/ready").prints("only its own node");
 
     let requests = || {
         cluster.0.sh("jq -r 'select(.stage == \"RequestReceived\" and .userAgent[:7] != \"kubectl\") | .requestURI' audit.log").stdout
@@ -471,7 +465,8 @@ fn pods_keep_their_rules_through_an_upgrade_and_an_outage(cluster: &Cluster<'_>)
     cluster.wait_for("early");
     assert_eq!(id(), before);
 
-    cluster.0.sh("kill -STOP $(cat /run/apiserver.pid)").ok();
+    cluster.0.sh("kill -KILL $(cat /run/apiserver.pid)").ok();
     keeps_its_rules();
-    cluster.0.sh("kill -CONT $(cat /run/apiserver.pid)").ok();
+    cluster.start_api_server();
+    cluster.wait_for_api_server();
 }

@@ -34,7 +34,7 @@ fn a_network_device_is_moved_in_with_its_address() {
             .run("ip link show inner")
             .fails();
         bundle.spec["linux"]["netDevices"] = json!({"spare": {"name": "inner"}});
-        bundle.run("ip address show inner").says("10.9.8.7/24");
+        bundle.run("ip address show inner").prints("10.9.8.7/24");
     });
 }
 
@@ -64,8 +64,8 @@ fn processors_and_memory_nodes_are_chosen() {
         bundle.start("sleep infinity");
         bundle
             .exec("grep Cpus_allowed_list /proc/self/status; head -n 1 /proc/1/numa_maps")
-            .says("list:\t0\n")
-            .says("bind:0");
+            .prints("list:\t0\n")
+            .prints("bind:0");
     });
 }
 

@@ -190,7 +190,7 @@ fn members_of_a_pod_share_localhost_and_its_declared_port_is_open() {
             let fetch = |port: u16| {
                 machine
                     .sh(&format!(
-                        "busybox wget -T 2 -qO- http://127.0.0.1:{port}/passwd"
+                        "timeout 2 busybox wget -qO- http://127.0.0.1:{port}/passwd"
                     ))
                     .stdout
                     .starts_with("root:")
@@ -207,7 +207,7 @@ fn members_of_a_pod_share_localhost_and_its_declared_port_is_open() {
             eventually("the pod's port answers", || fetch(8080));
             podman
                 .script(&format!("run --rm --pod pod {PROFILE} IMAGE"), local)
-                .says("root:");
+                .prints("root:");
 
             let containers = json!([
                 {"name": "web", "image": IMAGE, "command": ["httpd", "-f", "-p", "8000", "-h", "/etc"], "ports": [{"containerPort": 8000, "hostPort": 8081}]},
@@ -217,7 +217,7 @@ fn members_of_a_pod_share_localhost_and_its_declared_port_is_open() {
             machine.write("pod.json", json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": containers}}).to_string());
             podman.run("play kube pod.json").ok();
             eventually("the played pod's port answers", || fetch(8081));
-            podman.script("exec played-other", local).says("root:");
+            podman.script("exec played-other", local).prints("root:");
             assert_eq!(podman.script("exec played-other", ACTS).ok(), CONFINED);
 
             machine.add_profile("shut", json!({"network": {"declaredPorts": false}}));

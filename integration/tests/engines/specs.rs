@@ -131,7 +131,7 @@ fn each_mount_option_of_features_is_taken_and_those_of_a_superblock_hold() {
         let options = features["mountOptions"].as_array().unwrap().iter();
         for option in options
             .filter_map(Value::as_str)
-            .filter(|option| !matches!(*option, "bind" | "rbind"))
+            .filter(|option| !matches!(*option, "bind" | "rbind" | "idmap" | "ridmap"))
         {
             let tmpfs = json!({"destination": format!("/m/{option}"), "type": "tmpfs", "options": [option]});
             bundle.push("/mounts", tmpfs);

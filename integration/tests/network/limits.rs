@@ -9,12 +9,19 @@ use serde_json::json;
 
 use crate::rig::rigged_once;
 
-/// The most memory that the sidecar has held, in MiB.
+/// The most memory that the sidecar has held beside the pages of its program, in MiB.
 fn peak(running: &Talk) -> u64 {
     let status = fs::read_to_string(format!("/proc/{}/status", running.pid())).unwrap();
-    let line = status.lines().find(|line| line.starts_with("VmHWM"));
-    let kib = line.unwrap().split_whitespace().nth(1).unwrap();
-    kib.parse::<u64>().unwrap() / 1024
+    let kib = |field: &str| {
+        let line = status.lines().find(|line| line.starts_with(field));
+        line.unwrap()
+            .split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    };
+    (kib("VmHWM") - kib("RssFile")) / 1024
 }
 
 fn has_descriptors() -> bool {
@@ -41,7 +48,7 @@ fn five_thousand_tunnels_stay_open_under_ten_thousand_rules() {
             "exec 3<&0; wire hold 2500 connect n1.test 8 <&3 & wire hold 2500 tcp n9999.test 8";
         let mut running = Talk::start(&mut rig.script(script));
         assert_eq!([running.hear(), running.hear()], ["2500"; 2]);
-        assert!(peak(&running) < 64, "{} MiB", peak(&running));
+        assert!(peak(&running) < 56, "{} MiB", peak(&running));
     });
 }
 
@@ -83,7 +90,7 @@ fn floods_of_unfinished_requests_and_of_names_leave_the_sidecar_small() {
             [(); 3].map(|()| running.hear()),
             ["17000", "0", "hello from b.a.test"]
         );
-        assert!(peak(&running) < 96, "{} MiB", peak(&running));
+        assert!(peak(&running) < 88, "{} MiB", peak(&running));
     });
 }
 
@@ -124,7 +131,7 @@ fn floods_of_long_first_bytes_in_tunnels_leave_the_sidecar_small() {
             let script = "python3 flood.py && curl -fs --retry 9 a.test && read _";
             let mut running = Talk::start(&mut rig.script(script));
             assert_eq!(running.hear(), "hello from a.test");
-            assert!(peak(&running) < 80, "{flood}: {} MiB", peak(&running));
+            assert!(peak(&running) < 72, "{flood}: {} MiB", peak(&running));
         });
     }
 }
@@ -181,7 +188,7 @@ fn a_connection_that_the_proxy_reads_holds_less_than_a_mebibyte() {
             assert_eq!(running.hear(), "hello from a.test");
             let before = peak(&running);
             assert_eq!(running.say("").hear(), "full");
-            let grown = peak(&running) - before;
+            let grown = peak(&running).saturating_sub(before);
             assert!(grown < COUNT, "{kind}: {grown} MiB");
         }
     });

@@ -9,7 +9,7 @@ use srt_sandbox::launch::helper;
 use super::handover::{self, Request};
 use crate::state::Container;
 
-/// podman with its flags, from the command that conmon, our parent, runs at a container's end.
+/// podman with its variables and flags, as `env` takes them, from the command that conmon, our parent, runs at a container's end.
 pub fn command() -> Vec<String> {
     let line = std::fs::read(format!(
         "/proc/{}/cmdline",
@@ -23,20 +23,32 @@ pub fn command() -> Vec<String> {
         .filter(|pair| ["--exit-command", "--exit-command-arg"].contains(&pair[0]))
         .map(|pair| pair[1].to_owned());
     let all = Vec::from_iter(values);
-    all.windows(2)
+    let Some(end) = all
+        .windows(2)
         .position(|pair| pair == ["container", "cleanup"])
-        .map_or(Vec::new(), |end| all[..end].to_vec())
+    else {
+        return Vec::new();
+    };
+    // `start` does not get these, by which a rootless podman knows whose it is.
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some(format!("{}={}", name.to_str()?, value.to_str()?)));
+    let variables = variables.filter(|variable| {
+        ["_CONTAINERS_", "CONTAINERS_", "XDG_", "HOME=", "PATH="]
+            .iter()
+            .any(|start| variable.starts_with(start))
+    });
+    variables.chain(all[..end].iter().cloned()).collect()
 }
 
 /// Leaves a process to ask, since podman holds the container's lock until `start` returns.
 pub fn declare_ports(podman: &[String], container: &Container) -> Result<()> {
-    let Some((program, flags)) = podman.split_first() else {
+    if podman.is_empty() {
         return Ok(());
-    };
+    }
     let ask = |_: &_| {
         helper::detach()?;
-        let mut inspect = Command::new(program);
-        inspect.args(flags).args([
+        let mut inspect = Command::new("/usr/bin/env");
+        inspect.args(podman).args([
             "container",
             "inspect",
             "--format",

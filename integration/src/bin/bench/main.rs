@@ -3,6 +3,7 @@
 //! Each figure is the median of interleaved runs of the whole command, start-up included. The
 //! arguments name the parts to run. With none, all are run.
 
+mod cluster;
 mod engine;
 mod hidden;
 mod memory;
@@ -14,7 +15,7 @@ mod work;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-const PARTS: [(&str, fn()); 11] = [
+const PARTS: [(&str, fn()); 12] = [
     ("start", start::run),
     ("memory", memory::run),
     ("files", work::files),
@@ -25,6 +26,7 @@ const PARTS: [(&str, fn()); 11] = [
     ("suite", work::suite),
     ("network", network::run),
     ("engine", engine::run),
+    ("cluster", cluster::run),
     ("packages", packages::run),
 ];
 
