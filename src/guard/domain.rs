@@ -1,8 +1,7 @@
 //! One sandbox as the guard knows it: the outermost, or one nested inside it.
 
-use std::cell::RefCell;
 use std::net::SocketAddr;
-use std::rc::Rc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use config_translator::policy::Policy;
 use config_translator::policy::git::PathCache;
@@ -39,16 +38,16 @@ pub struct Setup {
 pub struct Domain {
     /// 0 for the outermost. A later domain has a higher one.
     pub id: u64,
-    pub parent: Option<Rc<Domain>>,
+    pub parent: Option<Arc<Domain>>,
     /// Its file rules include those of the domains around it.
     pub policy: Policy,
-    pub proxy: Rc<Channel>,
+    pub proxy: Arc<Channel>,
     pub relay: Vec<SocketAddr>,
-    pub events: Rc<Channel>,
+    pub events: Arc<Channel>,
     pub watch: Watch,
     /// It has no namespaces of its own, so others use its loopback and show in its `/proc`.
     pub shares_namespaces: bool,
-    pub git_paths: Rc<RefCell<PathCache>>,
+    git_paths: Arc<RwLock<PathCache>>,
     /// Of its rules, by [`weight_of`].
     pub weight: usize,
 }
@@ -89,11 +88,11 @@ impl Domain {
             events: setup.events.into(),
             watch: setup.watch,
             shares_namespaces,
-            git_paths: Rc::default(),
+            git_paths: Arc::default(),
         }
     }
 
-    pub fn inside(parent: Rc<Self>, id: u64, mut setup: Setup, weight: usize) -> Self {
+    pub fn inside(parent: Arc<Self>, id: u64, mut setup: Setup, weight: usize) -> Self {
         setup.policy.files = parent.policy.files.narrowed(setup.policy.files);
         setup.watch = setup.watch.max(parent.watch);
         Self {
@@ -102,6 +101,18 @@ impl Domain {
             weight,
             ..Self::new(setup, true)
         }
+    }
+
+    pub fn git_paths(&self) -> RwLockReadGuard<'_, PathCache> {
+        self.git_paths
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn git_paths_mut(&self) -> RwLockWriteGuard<'_, PathCache> {
+        self.git_paths
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
     }
 
     /// This domain and those around it.

@@ -47,6 +47,10 @@ pub struct Calls {
     pub own_addresses: [Option<std::net::IpAddr>; 2],
     /// Its user namespace has this user and group, and no other.
     pub sole_ids: Option<[u32; 2]>,
+    /// The guard may start threads, which would count against a limit on processes.
+    pub may_use_threads: bool,
+    /// How many layers are the operator's, where others narrow them.
+    pub ceilings: usize,
     /// The workload may make user namespaces.
     pub user_namespaces: bool,
 }

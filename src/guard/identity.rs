@@ -1,9 +1,14 @@
 //! Taking on the caller's user, groups, capabilities and umask.
 
-use nix::unistd::{Gid, Uid, setfsgid, setfsuid, setgroups, setresgid, setresuid};
+use std::cell::{Cell, RefCell};
+
+use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::fs::Mode;
 use rustix::io::{Errno, Result};
-use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_thread_groups,
+    set_thread_res_gid, set_thread_res_uid,
+};
 
 use super::procfs::Status;
 
@@ -37,13 +42,17 @@ impl Identity {
     }
 }
 
-/// The guard's own identity, and the one that it assumes.
+thread_local! {
+    /// Unknown after a change that failed halfway.
+    static ASSUMED: RefCell<Option<Identity>> = const { RefCell::new(None) };
+    static UMASK: Cell<Option<Mode>> = const { Cell::new(None) };
+}
+
+/// The guard's own identity, and the one that each of its threads assumes.
+#[derive(Clone)]
 pub struct Identities {
     own: Identity,
-    /// Unknown after a change that failed halfway.
-    assumed: Option<Identity>,
     permitted: CapabilitySet,
-    umask: Option<Mode>,
 }
 
 impl Identities {
@@ -56,12 +65,8 @@ impl Identities {
             groups: groups.iter().map(|group| group.as_raw()).collect(),
             capabilities: permitted.bits(),
         };
-        Self {
-            assumed: Some(own.clone()),
-            own,
-            permitted,
-            umask: None,
-        }
+        ASSUMED.set(Some(own.clone()));
+        Self { own, permitted }
     }
 
     /// Whether callers can differ at all. With no capability there is only one user to be.
@@ -78,24 +83,29 @@ impl Identities {
     }
 
     pub fn assumed(&self) -> Option<Identity> {
-        self.assumed.clone()
+        ASSUMED.with_borrow(Clone::clone)
     }
 
-    pub fn restore(&mut self) {
+    /// Tells a new thread what the one that started it had assumed.
+    pub fn inherit(&self, assumed: Option<Identity>) {
+        ASSUMED.set(assumed);
+    }
+
+    pub fn restore(&self) {
         // If it fails, so does the next `assume`, and with it the call.
         let _ = self.assume(&self.own.clone());
     }
 
     /// The guard keeps CAP_SYS_PTRACE, without which it could not read the next argument. It
     /// gives no access to a file.
-    pub fn assume(&mut self, wanted: &Identity) -> Result<()> {
+    pub fn assume(&self, wanted: &Identity) -> Result<()> {
         let mut wanted = wanted.clone();
         wanted.capabilities =
             (wanted.capabilities | CapabilitySet::SYS_PTRACE.bits()) & self.permitted.bits();
-        if self.assumed.as_ref() == Some(&wanted) {
+        if ASSUMED.with_borrow(|assumed| assumed.as_ref() == Some(&wanted)) {
             return Ok(());
         }
-        let assumed = self.assumed.take();
+        let assumed = ASSUMED.take();
         let effective = |effective| {
             let sets = CapabilitySets {
                 effective,
@@ -113,13 +123,20 @@ impl Identities {
             let (same_user, same_group) = (Uid::from_raw(u32::MAX), Gid::from_raw(u32::MAX));
             effective(self.permitted)?;
             if !same_groups {
-                let groups: Vec<_> = wanted.groups.iter().copied().map(Gid::from_raw).collect();
-                setgroups(&groups).map_err(|_| Errno::ACCESS)?;
+                let groups: Vec<_> = wanted
+                    .groups
+                    .iter()
+                    .copied()
+                    .map(rustix::fs::Gid::from_raw)
+                    .collect();
+                set_thread_groups(&groups).map_err(|_| Errno::ACCESS)?;
             }
             // The real and saved ids stay, so the permitted capabilities do, and no other user
             // gains the right to signal the guard.
-            setresgid(same_group, wanted.group[0].into(), same_group).map_err(|_| Errno::ACCESS)?;
-            setresuid(same_user, wanted.user[0].into(), same_user).map_err(|_| Errno::ACCESS)?;
+            set_thread_res_gid(None, rustix::fs::Gid::from_raw(wanted.group[0]), None)
+                .map_err(|_| Errno::ACCESS)?;
+            set_thread_res_uid(None, rustix::fs::Uid::from_raw(wanted.user[0]), None)
+                .map_err(|_| Errno::ACCESS)?;
             effective(self.permitted)?;
             setfsgid(wanted.group[1].into());
             setfsuid(wanted.user[1].into());
@@ -131,14 +148,14 @@ impl Identities {
             }
         }
         effective(CapabilitySet::from_bits_retain(wanted.capabilities))?;
-        self.assumed = Some(wanted);
+        ASSUMED.set(Some(wanted));
         Ok(())
     }
 
-    pub fn assume_umask(&mut self, status: &Status) -> Result<()> {
+    pub fn assume_umask(&self, status: &Status) -> Result<()> {
         let bits = u32::from_str_radix(status.field("Umask"), 8).map_err(|_| Errno::SRCH)?;
         let mask = Mode::from_raw_mode(bits);
-        if self.umask.replace(mask) != Some(mask) {
+        if UMASK.replace(Some(mask)) != Some(mask) {
             rustix::process::umask(mask);
         }
         Ok(())

@@ -1,8 +1,8 @@
 //! The guard: it judges each call that could change a file or open a connection, and performs the
 //! allowed ones itself.
 //!
-//! It has one thread, so nothing that the workload does can come between a verdict and its act. A
-//! call that would block is parked and tried again.
+//! A call runs alone, so nothing that the workload does can come between a verdict and its act. Only the
+//! plain calls of `files/plain.rs` overlap. A call that would block is parked and tried again.
 
 #![cfg(target_os = "linux")]
 
@@ -20,9 +20,10 @@ mod procfs;
 mod replies;
 mod request;
 pub mod sockets;
+mod threads;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 use config_translator::policy::files::{FilePolicy, PathChange};
@@ -40,16 +41,25 @@ use request::{Request, Word};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use srt_protocol::relay::ToGuard;
+use threads::{Shared, Worker};
 
 /// Serves the notifications of any number of filters.
 pub struct Guard {
-    listeners: Vec<Rc<Source>>,
-    parked: Vec<Parked>,
-    state: State,
+    listeners: Vec<Arc<Source>>,
+    /// The one that other threads were last given.
+    handed_over: Option<Arc<Source>>,
+    shared: Arc<Shared>,
+    /// Made for the first call.
+    worker: std::cell::OnceCell<Option<Worker>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// What outlives one call.
 struct State {
+    parked: Vec<Parked>,
     calls: Calls,
     procfs: Procfs,
     identities: Identities,
@@ -68,6 +78,7 @@ impl Guard {
     /// Landlock rules nor under [`filter`].
     pub fn new(setup: Setup, calls: Calls) -> Result<Self> {
         let state = State {
+            parked: Vec::new(),
             calls,
             procfs: Procfs::open().context("opening /proc for the guard")?,
             identities: Identities::own(),
@@ -80,19 +91,23 @@ impl Guard {
         };
         Ok(Self {
             listeners: Vec::new(),
-            parked: Vec::new(),
-            state,
+            handed_over: None,
+            shared: Arc::new(Shared::new(state)),
+            worker: std::cell::OnceCell::new(),
         })
     }
 
     /// Serves one more listener of [`filter`], whose acts are reported as those of `command`.
     pub fn adopt(&mut self, listener: OwnedFd, command: u32) {
-        self.listeners.push(Rc::new(Source::new(listener, command)));
+        self.listeners
+            .push(Arc::new(Source::new(listener, command)));
     }
 
     /// Takes the owner's answer to a question, and judges its call again.
     pub fn answer(&mut self, id: u64, is_allowed: bool) {
-        let Some((source, mut asking)) = self
+        let mut alone = self.shared.alone();
+        let state = alone.state();
+        let Some((source, mut asking)) = state
             .parked
             .iter_mut()
             .find_map(|parked| parked.take_asking(id))
@@ -104,142 +119,170 @@ impl Guard {
             approved: asking.approved,
             is_refused: !is_allowed,
         };
-        self.parked.extend(Request::serve(
-            &source,
-            asking.notification,
-            word,
-            &mut self.state,
-            true,
-        ));
-        self.state.identities.restore();
+        let parked = Request::serve(&source, asking.notification, word, state, true);
+        state.parked.extend(parked);
+        state.identities.restore();
     }
 
-    /// Reports each allowed change that `files` would refuse.
+    /// Reports each allowed change that `files` would refuse. Call it before serving.
     pub fn audit(&mut self, files: FilePolicy) {
-        self.state.audited = Some(files);
+        self.shared.alone().state().audited = Some(files);
     }
 
-    /// Where the old state of what changes is kept, if anywhere.
-    pub fn recording(&mut self) -> &mut Option<Recording> {
-        &mut self.state.recording
+    /// Keeps the old state of what changes. Call it before serving.
+    pub fn record(&mut self, recording: Recording) {
+        self.shared.alone().state().recording = Some(recording);
+    }
+
+    /// Runs `act`, if there is a recording.
+    pub fn with_recording<T>(&mut self, act: impl FnOnce(&mut Recording) -> T) -> Option<T> {
+        self.shared.alone().state().recording.as_mut().map(act)
+    }
+
+    /// No thread serves a call after this.
+    pub fn finish(&mut self) -> (Option<Recording>, Option<held::Keeper>) {
+        let mut alone = self.shared.alone();
+        let rest = (
+            alone.state().recording.take(),
+            alone.state().files.keeper.take(),
+        );
+        std::mem::forget(alone);
+        rest
     }
 
     /// Applies a grant or a revocation. The first `ceiling` layers are not widened.
     pub fn change(&mut self, change: &PathChange, ceiling: usize) -> Result<PathChange> {
-        let change = self
-            .state
+        let mut alone = self.shared.alone();
+        let state = alone.state();
+        let change = state
             .nest
             .change(change, ceiling)
             .map_err(anyhow::Error::msg)?;
-        self.state
-            .files
-            .keeper
-            .iter_mut()
-            .for_each(held::Keeper::show);
-        self.state.files.take_root();
+        state.files.keeper.iter_mut().for_each(held::Keeper::show);
+        state.files.take_root();
         Ok(change)
     }
 
     /// Serves until one of `wake` is readable or closed. It fails if the proxy is gone.
     pub fn serve(&mut self, wake: &[BorrowedFd<'_>]) -> Result<()> {
         loop {
-            let domains: Vec<_> = self.state.nest.iter().cloned().collect();
-            let listeners = self.listeners.iter().map(|source| source.listener.as_fd());
-            let channels = domains.iter().map(|domain| domain.proxy.as_fd());
-            let recording = self.state.recording.as_ref();
-            let closings = recording.and_then(Recording::waker);
-            let all = wake
-                .iter()
-                .copied()
-                .chain(listeners)
-                .chain(channels)
-                .chain(self.state.files.keeper.iter().map(AsFd::as_fd))
-                .chain(closings)
-                .chain(self.state.sockets.notices.wakers());
-            let mut polled: Vec<_> = all
-                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
-                .collect();
-            match poll(
-                &mut polled,
-                parked::patience(&self.parked, recording.and_then(Recording::due)).as_ref(),
-            ) {
+            self.handed_over.take_if(|_| !self.shared.is_busy());
+            let is_ours = |source: &&Arc<Source>| {
+                self.handed_over
+                    .as_ref()
+                    .is_none_or(|other| !Arc::ptr_eq(source, other))
+            };
+            let sources = Vec::from_iter(self.listeners.iter().filter(is_ours).cloned());
+            let (domains, others, patience) = self.shared.alone().state().awaited();
+            let all = (wake.iter().copied())
+                .chain(sources.iter().map(|source| source.listener.as_fd()))
+                .chain(domains.iter().map(|domain| domain.proxy.as_fd()))
+                .chain(others.iter().map(|other| other.as_fd()))
+                .chain(self.shared.waker().map(AsFd::as_fd));
+            let mut polled =
+                Vec::from_iter(all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
+            match poll(&mut polled, patience.as_ref()) {
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(errno) => return Err(errno).context("waiting for the workload's calls"),
             }
-            let ready: Vec<_> = polled.iter().map(PollFd::revents).collect();
+            let ready = Vec::from_iter(polled.iter().map(PollFd::revents));
             let (woken, rest) = ready.split_at(wake.len());
-            let (notified, addressed) = rest.split_at(self.listeners.len());
+            let (notified, rest) = rest.split_at(sources.len());
+            let (addressed, rest) = rest.split_at(domains.len());
 
-            let has_keeper = usize::from(self.state.files.keeper.is_some());
-            let (addressed, rest) = addressed.split_at(domains.len());
-            let (nudged, closed) = rest.split_at(has_keeper);
-
-            if let Some(keeper) = self
-                .state
-                .files
-                .keeper
-                .as_mut()
-                .filter(|_| !nudged[0].is_empty())
-            {
-                keeper.hear()?;
-                self.state.files.take_root();
+            if rest.iter().any(|events| !events.is_empty()) {
+                self.shared
+                    .waker()
+                    .inspect(|waker| _ = rustix::io::read(waker, &mut [0; 8]));
+                self.shared.alone().state().take_news()?;
             }
-            for (index, events) in notified.iter().enumerate().rev() {
-                if events.contains(PollFlags::IN) {
-                    self.take_call(&Rc::clone(&self.listeners[index]));
-                } else if !events.is_empty() {
-                    let command = self.listeners.remove(index).command;
-                    self.state.identities.restore();
-                    self.state
-                        .recording
-                        .iter_mut()
-                        .for_each(|recording| recording.note_gone(command));
-                }
+            for (source, events) in sources.iter().zip(notified) {
+                self.take_call(source, *events);
             }
+            let mut alone = self.shared.alone();
+            let state = alone.state();
             for (domain, _) in domains
                 .iter()
                 .zip(addressed)
                 .filter(|(_, events)| !events.is_empty())
             {
-                self.take_message(domain)?;
+                state.take_message(domain)?;
             }
-            self.state.sockets.notices.pass_on();
-            if let Some(recording) = &mut self.state.recording {
-                if closed.first().is_some_and(|events| !events.is_empty()) {
-                    self.state.identities.restore();
-                    recording.take_closings(&[]);
-                }
-                recording.tend();
-            }
-            self.parked
-                .retain_mut(|parked| parked.try_again(&mut self.state));
+            state.recording.iter_mut().for_each(Recording::tend);
+            let mut parked = std::mem::take(&mut state.parked);
+            parked.retain_mut(|parked| parked.try_again(state));
+            state.parked = parked;
             if woken.iter().any(|events| !events.is_empty()) {
-                self.state.identities.restore();
+                state.identities.restore();
                 return Ok(());
             }
         }
     }
 
-    fn take_call(&mut self, source: &Rc<Source>) {
-        // It fails if a signal has ended the call in the meantime.
-        if let Ok(notification) = source.listener.receive() {
-            let has_room = self.parked.len() < parked::MAX;
-            self.parked.extend(Request::serve(
-                source,
-                notification,
-                Word::default(),
-                &mut self.state,
-                has_room,
-            ));
+    fn take_call(&mut self, source: &Arc<Source>, events: PollFlags) {
+        if events.contains(PollFlags::IN) {
+            let worker = self
+                .worker
+                .get_or_init(|| Worker::new(self.shared.alone().state()));
+            if self.shared.take_call(source, worker.as_ref()) {
+                self.handed_over = Some(Arc::clone(source));
+            }
+        } else if !events.is_empty() {
+            self.listeners.retain(|other| !Arc::ptr_eq(source, other));
+            self.shared.alone().state().identities.restore();
+            self.with_recording(|recording| recording.note_gone(source.command));
         }
+    }
+}
+
+/// A descriptor that can be polled while the state is not locked.
+type Waker = Arc<dyn AsFd>;
+
+impl State {
+    /// The sandboxes whose proxies may speak, what else may, and how long the guard may sleep.
+    fn awaited(
+        &self,
+    ) -> (
+        Vec<Arc<Domain>>,
+        Vec<Waker>,
+        Option<rustix::event::Timespec>,
+    ) {
+        let recording = self.recording.as_ref();
+        let others = (self.files.keeper.iter().map(held::Keeper::waker))
+            .chain(recording.and_then(Recording::waker))
+            .chain(self.sockets.notices.wakers());
+        (
+            self.nest.iter().cloned().collect(),
+            others.collect(),
+            parked::patience(&self.parked, recording.and_then(Recording::due)),
+        )
+    }
+
+    fn take_news(&mut self) -> Result<()> {
+        // Another thread may have taken what it said.
+        if let Some(keeper) = self
+            .files
+            .keeper
+            .as_mut()
+            .filter(|keeper| srt_sys::poll::is_ready(keeper.waker()))
+        {
+            keeper.hear()?;
+            self.files.take_root();
+        }
+        self.sockets.notices.pass_on();
+        if let Some(recording) = &mut self.recording {
+            self.identities.restore();
+            recording.take_closings(&[]);
+        }
+        Ok(())
     }
 
     fn take_message(&mut self, domain: &Domain) -> Result<()> {
         match domain.proxy.receive() {
             Ok(Some((ToGuard::Answer { ticket, errno }, _))) => {
                 // A nested sandbox names its own relay, which must be one that it could reach anyway.
-                let listening = &self.state.sockets.listening;
-                let is_astray = |parent: &Rc<Domain>| {
+                let listening = &self.sockets.listening;
+                let is_astray = |parent: &Arc<Domain>| {
                     !domain
                         .relay
                         .iter()
@@ -257,8 +300,8 @@ impl Guard {
             Ok(Some((ToGuard::WantSocket { ipv6 }, _))) => sockets::lend(domain, ipv6),
             Ok(None) | Err(_) => {
                 ensure!(domain.parent.is_some(), "the proxy is gone");
-                self.state.nest.close(domain);
-                self.parked.retain(|parked| parked.is_in(&self.state.nest));
+                self.nest.close(domain);
+                self.parked.retain(|parked| parked.is_in(&self.nest));
             }
         }
         Ok(())

@@ -111,6 +111,16 @@ pub fn split(text: &[u8]) -> (&[u8], &[u8], bool) {
     (&text[..start], &text[start..=last], last + 1 < text.len())
 }
 
+/// Whether `folder`, which ends in a slash, is spelled as the kernel would name it.
+pub fn is_plain_and_absolute(folder: &[u8]) -> bool {
+    let names = folder.split(|byte| *byte == b'/').skip(1);
+    folder.starts_with(b"/")
+        && names
+            .filter(|name| matches!(*name, b"" | b"." | b".."))
+            .count()
+            == 1
+}
+
 impl Entry {
     pub fn new(folder: OwnedFd, mut path: PathBuf, name: &[u8], slash: bool) -> Self {
         match name {
@@ -172,18 +182,9 @@ impl Request<'_> {
                 ResolveFlags::NO_SYMLINKS,
             ),
         };
-        let plain = |above: &[u8]| {
-            above
-                .split(|byte| *byte == b'/')
-                .skip(1)
-                .filter(|name| matches!(*name, b"" | b"." | b".."))
-                .count()
-                == 1
-        };
+
         let (folder, path) = match direct {
-            Ok(folder) if above.starts_with(b"/") && plain(above) => {
-                (folder, OsStr::from_bytes(above).into())
-            }
+            Ok(folder) if is_plain_and_absolute(above) => (folder, OsStr::from_bytes(above).into()),
             Ok(folder) => self.with_path(folder)?,
             Err(Errno::LOOP) => {
                 let folder = self.walk(start, above, links)?;
@@ -258,7 +259,14 @@ impl Request<'_> {
             (b"self", _) => Link::Text(process.into()),
             (b"thread-self", _) => Link::Text(format!("{process}/task/{thread}").into()),
             _ if path == Path::new("/proc") => Link::Text(text?.into_bytes()),
-            _ if owned_by(&procfs.own) || !path.starts_with("/proc") => return Err(Errno::ACCESS),
+            _ if path
+                .iter()
+                .nth(2)
+                .is_some_and(|number| procfs.is_own_thread(number))
+                || !path.starts_with("/proc") =>
+            {
+                return Err(Errno::ACCESS);
+            }
             // Landlock would keep the caller from a process outside its sandbox.
             _ if self.domain.shares_namespaces && !owned_by(&process) => return Err(Errno::ACCESS),
             (_, Some(fd)) if owned_by(&process) && text == Err(Errno::ACCESS) => {

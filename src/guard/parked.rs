@@ -2,7 +2,7 @@
 //! wait may have to pass the guard too.
 
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::Timespec;
@@ -50,7 +50,7 @@ pub struct Asking {
 }
 
 pub struct Parked {
-    source: Rc<Source>,
+    source: Arc<Source>,
     id: u64,
     caller: Caller,
     identity: Option<Identity>,
@@ -69,7 +69,7 @@ pub fn patience(parked: &[Parked], other: Option<Instant>) -> Option<Timespec> {
 }
 
 impl Parked {
-    pub(crate) fn new(source: Rc<Source>, request: &Request<'_>, wait: Wait) -> Self {
+    pub(crate) fn new(source: Arc<Source>, request: &Request<'_>, wait: Wait) -> Self {
         let pause = if matches!(wait, Wait::Dial(_) | Wait::Answer(_)) {
             LONGEST_PAUSE
         } else {
@@ -105,12 +105,12 @@ impl Parked {
     }
 
     /// Takes the call out, if it waits for the answer to question `id`.
-    pub(crate) fn take_asking(&mut self, id: u64) -> Option<(Rc<Source>, Asking)> {
+    pub(crate) fn take_asking(&mut self, id: u64) -> Option<(Arc<Source>, Asking)> {
         match self
             .wait
             .take_if(|wait| matches!(wait, Wait::Answer(asking) if asking.id == id))?
         {
-            Wait::Answer(asking) => Some((Rc::clone(&self.source), asking)),
+            Wait::Answer(asking) => Some((Arc::clone(&self.source), asking)),
             _ => None,
         }
     }

@@ -25,7 +25,9 @@ impl Request<'_> {
             .status()?
             .innermost("NStgid")
             .is_some_and(|own| own.as_raw_pid() == pid);
-        let is_inside = !self.domain.shares_namespaces && pid != getpid().as_raw();
+        let is_inside = !self.domain.shares_namespaces
+            && pid != getpid().as_raw()
+            && !self.state.procfs.is_own_thread(pid.to_string().as_ref());
         if is_own || is_inside {
             Ok(Reply::Resume)
         } else {

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
@@ -74,6 +74,37 @@ impl Procfs {
             own,
             root,
         })
+    }
+
+    /// The same view, for another thread.
+    pub fn try_clone(&self) -> std::io::Result<Self> {
+        Ok(Self {
+            root: self.root.try_clone()?,
+            descriptors: self.descriptors.try_clone()?,
+            own: self.own.clone(),
+            foreign: self.foreign,
+            folder: Kept::default(),
+            status: Kept::default(),
+            pidfd: Kept::default(),
+        })
+    }
+
+    /// Whether `/proc/NUMBER` is the guard. Each of its threads has such a folder, though none is listed.
+    pub fn is_own_thread(&self, number: &OsStr) -> bool {
+        crate::lookup::peek(&self.root, std::path::Path::new("self/task").join(number))
+            .map(|found| found.is_some())
+            != Ok(false)
+    }
+
+    /// Gives the file that `fd` holds one more name.
+    pub fn link(&self, fd: BorrowedFd<'_>, folder: &OwnedFd, name: &OsStr) -> Result<()> {
+        rustix::fs::linkat(
+            &self.descriptors,
+            DecInt::new(fd.as_raw_fd()),
+            folder,
+            name,
+            rustix::fs::AtFlags::SYMLINK_FOLLOW,
+        )
     }
 
     /// What the kernel calls one of the guard's own descriptors.

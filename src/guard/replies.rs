@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use rustix::io::{Errno, Result};
 use srt_sys::seccomp::{Listener, Notification};
@@ -23,6 +23,7 @@ pub struct Source {
     pub listener: Listener,
     /// The spawned command that the tree began with, or 0.
     pub command: u32,
+    pub load: Mutex<crate::threads::Load>,
     /// Each thread's latest call, where a result can be lost.
     latest: Option<Mutex<HashMap<u32, Latest>>>,
 }
@@ -39,17 +40,17 @@ impl Source {
         Self {
             listener: Listener::new(listener),
             command,
+            load: Mutex::default(),
             latest: (!srt_sys::filter::waits_through_signals()).then(Mutex::default),
         }
     }
 
+    pub fn can_lose_results(&self) -> bool {
+        self.latest.is_some()
+    }
+
     fn latest(&self) -> Option<MutexGuard<'_, HashMap<u32, Latest>>> {
-        Some(
-            self.latest
-                .as_ref()?
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner),
-        )
+        self.latest.as_ref().map(crate::lock)
     }
 
     /// Comes before a call is performed. Gives its result, if it has been performed already.

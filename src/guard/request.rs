@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use config_translator::policy::{Rule, Verdict};
 use rustix::fs::{OFlags, fstat};
@@ -68,7 +68,7 @@ pub struct Request<'a> {
     pub command: u32,
     pub id: u64,
     pub caller: Caller,
-    pub domain: Rc<Domain>,
+    pub domain: Arc<Domain>,
     pub state: &'a mut State,
     status: Option<Status>,
     /// The paths that the owner has opened for this one call.
@@ -86,6 +86,8 @@ pub struct Request<'a> {
     pub unreported: Cell<Option<(PathBuf, Rule)>>,
     /// That is being tried.
     pub is_holding: bool,
+    /// A refusal is not reported, since the call will be judged again.
+    pub is_silent: bool,
     /// The path that was last judged lies at or in a protected name below the top.
     pub is_in_protected_name: bool,
 }
@@ -97,10 +99,37 @@ pub struct Word {
     pub is_refused: bool,
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
+    pub(crate) fn new(
+        source: &'a Source,
+        id: u64,
+        caller: Caller,
+        state: &'a mut State,
+    ) -> Result<Self> {
+        Ok(Self {
+            listener: &source.listener,
+            command: source.command,
+            id,
+            caller,
+            domain: state.nest.domain_of(caller, &state.procfs)?,
+            state,
+            status: None,
+            approved: Vec::new(),
+            may_ask: false,
+            question: Cell::new(None),
+            unreported: Cell::new(None),
+            is_holding: false,
+            is_silent: false,
+            is_in_protected_name: false,
+            touched: Vec::new(),
+            has_written: false,
+            given: 0,
+        })
+    }
+
     /// `word` is what the owner has said of this call so far.
     pub(crate) fn serve(
-        source: &Rc<Source>,
+        source: &Arc<Source>,
         notification: Notification,
         word: Word,
         state: &mut State,
@@ -108,38 +137,20 @@ impl Request<'_> {
     ) -> Option<Parked> {
         let (id, listener) = (notification.id, &source.listener);
         let identified = state.procfs.caller(notification.thread).and_then(|caller| {
-            let domain = state.nest.domain_of(caller, &state.procfs)?;
+            let request = Request::new(source, id, caller, state)?;
             Ok((
-                caller,
-                domain,
+                request,
                 Call::decode(notification.number, notification.args).ok_or(Errno::NOSYS)?,
             ))
         });
-        let (caller, domain, call) = identified
+        let (mut request, call) = identified
             .map_err(|errno| listener.answer(id, Err(errno)))
             .ok()?;
-        if let Some(lost) = source.begin(&notification, caller, call) {
+        if let Some(lost) = source.begin(&notification, request.caller, call) {
             source.send(id, Ok(lost));
             return None;
         }
-        let mut request = Request {
-            listener,
-            command: source.command,
-            id,
-            caller,
-            domain,
-            state,
-            status: None,
-            approved: word.approved,
-            may_ask: has_room && !word.is_refused,
-            question: Cell::new(None),
-            unreported: Cell::new(None),
-            is_holding: false,
-            is_in_protected_name: false,
-            touched: Vec::new(),
-            has_written: false,
-            given: 0,
-        };
+        (request.approved, request.may_ask) = (word.approved, has_room && !word.is_refused);
         let mut reply = request
             .perform(call)
             .or_else(|errno| request.perform_held(call, errno));
@@ -151,7 +162,7 @@ impl Request<'_> {
                 .map(Reply::Later);
         }
         match source.send(id, reply)? {
-            wait if has_room => Some(Parked::new(Rc::clone(source), &request, wait)),
+            wait if has_room => Some(Parked::new(Arc::clone(source), &request, wait)),
             _ => source.send(id, Err(Errno::AGAIN)).and(None),
         }
     }

@@ -87,23 +87,39 @@ impl Options {
         Ok(())
     }
 
-    /// containerd's own file, without what we have added. Changing it keeps its mode.
-    fn own_config(&self) -> (String, u32) {
-        let text = fs::read_to_string(&self.containerd_config).unwrap_or_default();
+    /// containerd's own file, and its mode.
+    fn config(&self) -> Result<(String, u32)> {
+        match fs::read_to_string(&self.containerd_config) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                Ok((String::new(), 0o644))
+            }
+            read => read
+                .and_then(|text| {
+                    Ok((
+                        text,
+                        self.containerd_config.metadata()?.permissions().mode(),
+                    ))
+                })
+                .with_context(|| self.containerd_config.display().to_string()),
+        }
+    }
+
+    /// `text` without what we have added.
+    fn without_ours(&self, text: &str) -> String {
         let kept = text
             .split_inclusive('\n')
             .filter(|line| !line.ends_with(OURS));
-        (
-            kept.collect::<String>()
-                .replace(&format!("{:?}, ", self.drop_in()), ""),
-            self.containerd_config
-                .metadata()
-                .map_or(0o644, |status| status.permissions().mode()),
-        )
+        kept.collect::<String>()
+            .replace(&format!("{:?}, ", self.drop_in()), "")
+    }
+
+    fn imports_drop_in(&self, text: &str) -> bool {
+        text.contains(&*self.drop_in().to_string_lossy())
     }
 
     fn register_with_containerd(&self) -> Result<bool> {
-        let (text, mode) = self.own_config();
+        let (text, mode) = self.config()?;
+        let text = self.without_ours(&text);
         let (main, drop_in) = containerd_files(
             &text,
             &self.drop_in(),
@@ -111,8 +127,77 @@ impl Options {
             Path::new("/run/systemd/system").exists(),
         )
         .with_context(|| self.containerd_config.display().to_string())?;
-        Ok(put(&self.drop_in(), drop_in.as_bytes(), 0o600)?
-            | put(&self.containerd_config, main.as_bytes(), mode)?)
+        // Another tool may have written the file anew, with our import in its own spelling.
+        let main = if self.imports_drop_in(&text) {
+            text
+        } else {
+            main
+        };
+        let has_changed = put(&self.drop_in(), drop_in.as_bytes(), 0o600)?
+            | put(&self.containerd_config, main.as_bytes(), mode)?;
+        let dump = shell(r#"containerd --config "$0" config dump"#)
+            .arg(&self.containerd_config)
+            .output()?;
+        let (is_absent, has_handler) = (
+            dump.status.code() == Some(127),
+            String::from_utf8_lossy(&dump.stdout).contains("runtimes.srt"),
+        );
+        ensure!(
+            is_absent || has_handler,
+            "containerd does not take {}, perhaps since another import replaces its section: {}",
+            self.drop_in().display(),
+            String::from_utf8_lossy(&dump.stderr)
+        );
+        Ok(has_changed)
+    }
+
+    fn register(&self) -> Result<()> {
+        let (engine, has_changed) = match runs("crio") {
+            true => {
+                let text = include_str!("../../deploy/crio.conf")
+                    .replace("/usr/local/bin/srt-runtime", &self.binary.to_string_lossy());
+                ("crio", put(CRI_O.as_ref(), text.as_bytes(), 0o644)?)
+            }
+            false => ("containerd", self.register_with_containerd()?),
+        };
+        // An earlier try may have been killed between the two.
+        let pending = Path::new(FOLDER).join("restart");
+        if has_changed || pending.exists() {
+            put(&pending, b"", 0o600)?;
+            self.restart(engine)?;
+            fs::remove_file(pending)?;
+        }
+        Ok(())
+    }
+
+    fn unregister(&self) -> Result<()> {
+        if fs::remove_file(CRI_O).is_ok() {
+            self.restart("crio")?;
+        }
+        if self.drop_in().exists() {
+            let (text, mode) = self.config()?;
+            let text = self.without_ours(&text);
+            put(&self.containerd_config, text.as_bytes(), mode)?;
+            // containerd does not start without a file that it imports.
+            match self.imports_drop_in(&text) {
+                true => {
+                    let version = text
+                        .parse::<Table>()?
+                        .get("version")
+                        .and_then(Value::as_integer)
+                        .unwrap_or(2);
+                    put(
+                        &self.drop_in(),
+                        format!("version = {version}\n").as_bytes(),
+                        0o600,
+                    )
+                    .map(drop)?
+                }
+                false => fs::remove_file(self.drop_in())?,
+            }
+            self.restart("containerd")?;
+        }
+        Ok(())
     }
 }
 
@@ -262,29 +347,13 @@ pub fn install(options: &Options) -> Result<()> {
         b"While this file exists, each Pod goes by the cluster's policies.\n",
         0o644,
     )?;
-    let (engine, has_changed) = match runs("crio") {
-        true => (
-            "crio",
-            put(
-                CRI_O.as_ref(),
-                include_str!("../../deploy/crio.conf")
-                    .replace(
-                        "/usr/local/bin/srt-runtime",
-                        &options.binary.to_string_lossy(),
-                    )
-                    .as_bytes(),
-                0o644,
-            )?,
-        ),
-        false => ("containerd", options.register_with_containerd()?),
-    };
-    // An earlier try may have failed between the two.
-    let pending = Path::new(FOLDER).join("restart");
-    if has_changed || pending.exists() {
-        put(&pending, b"", 0o600)?;
-        options.restart(engine)?;
-        fs::remove_file(pending)?;
-    }
+    // An engine that did not come back could not start this container again.
+    options.register().inspect_err(|_| {
+        let _ = fs::remove_file(&passed);
+        if !runs("srt-guard") {
+            let _ = options.unregister();
+        }
+    })?;
     put(&passed, b"", 0o600).map(drop)
 }
 
@@ -297,15 +366,7 @@ pub fn uninstall(options: &Options) -> Result<()> {
         );
         return Ok(());
     }
-    if fs::remove_file(CRI_O).is_ok() {
-        options.restart("crio")?;
-    }
-    if options.drop_in().exists() {
-        let (text, mode) = options.own_config();
-        put(&options.containerd_config, text.as_bytes(), mode)?;
-        fs::remove_file(options.drop_in())?;
-        options.restart("containerd")?;
-    }
+    options.unregister()?;
     for file in [MARKER.as_ref(), &*options.binary] {
         let _ = fs::remove_file(file);
     }

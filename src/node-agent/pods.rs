@@ -23,6 +23,9 @@ use crate::policies::{self, CLUSTER_WIDE, NAMESPACED, Read, resource};
 use crate::refusals::Notices;
 
 const RETRY: Duration = Duration::from_secs(1);
+/// Each policy can take a megabyte, and whoever administers a namespace can make any number.
+const PAGE: u32 = 8;
+const MAX_NAMESPACE_BYTES: usize = 1 << 20;
 
 struct Keeper<'a> {
     client: Client,
@@ -45,7 +48,7 @@ pub async fn keep(client: Client, node: &str, metrics: &Metrics, notices: &Notic
     let [namespaced, cluster_wide] = [NAMESPACED, CLUSTER_WIDE].map(|kind| {
         watcher(
             Api::<DynamicObject>::all_with(client.clone(), &resource(kind)),
-            Config::default(),
+            Config::default().page_size(PAGE),
         )
         .default_backoff()
         .boxed()
@@ -165,11 +168,31 @@ impl Keeper<'_> {
     }
 
     async fn list(&self, namespace: Option<&str>) -> Result<Vec<Read>> {
-        let (api, all) = (self.api(namespace), ListParams::default());
-        let listed = tokio::time::timeout(Duration::from_secs(10), api.list(&all))
-            .await?
-            .context("listing policies")?;
-        Ok(listed.iter().map(Read::of).collect())
+        let (api, mut page, mut all, mut bytes) = (
+            self.api(namespace),
+            ListParams::default().limit(PAGE),
+            Vec::new(),
+            0,
+        );
+        loop {
+            let listed = tokio::time::timeout(Duration::from_secs(10), api.list(&page))
+                .await?
+                .context("listing policies")?;
+            bytes += listed
+                .iter()
+                .map(|policy| policy.data["spec"].to_string().len())
+                .sum::<usize>();
+            if namespace.is_some() && bytes > MAX_NAMESPACE_BYTES {
+                return Ok(vec![Read::faulty(
+                    "the namespace's policies take more than 1 MiB together".to_owned(),
+                )]);
+            }
+            all.extend(listed.iter().map(Read::of));
+            page.continue_token = listed.metadata.continue_.filter(|token| !token.is_empty());
+            if page.continue_token.is_none() {
+                return Ok(all);
+            }
+        }
     }
 
     async fn write_status(&mut self) -> Result<()> {
@@ -190,8 +213,15 @@ impl Keeper<'_> {
 
     async fn write_due(&mut self) -> Result<()> {
         let ceilings = self.list(None).await?;
-        while let Some(namespace) = self.due.first().cloned() {
-            let policies = self.list(Some(&namespace)).await?;
+        let mut outcome = Ok(());
+        for namespace in self.due.clone() {
+            let Ok(policies) = self
+                .list(Some(&namespace))
+                .await
+                .map_err(|error| outcome = Err(error))
+            else {
+                continue;
+            };
             for (uid, (pod, written)) in self
                 .pods
                 .iter_mut()
@@ -206,7 +236,7 @@ impl Keeper<'_> {
                 if written.as_ref() == Some(&policy) {
                     continue;
                 }
-                // A sidecar passes over a policy with a fault, so a running container keeps its rules.
+                // With a fault in it, a sidecar takes only what narrows.
                 let draft = Path::new(FOLDER).join(".draft");
                 std::fs::write(&draft, serde_json::to_vec(&policy)?)
                     .and_then(|()| std::fs::rename(&draft, Path::new(FOLDER).join(name)))
@@ -229,6 +259,6 @@ impl Keeper<'_> {
             }
             self.due.remove(&namespace);
         }
-        Ok(())
+        outcome
     }
 }

@@ -25,7 +25,8 @@ pub fn resource(kind: &str) -> ApiResource {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 struct Spec {
-    pod_selector: Option<Value>,
+    #[serde(rename = "podSelector")]
+    _selector: Option<Value>,
     settings: Option<Value>,
     #[serde(default)]
     audit_namespaces: Vec<String>,
@@ -51,16 +52,20 @@ impl Read {
         read
     }
 
+    /// Stands for the policies of a namespace that cannot be read.
+    pub fn faulty(fault: String) -> Self {
+        Self {
+            name: "*".to_owned(),
+            selector: Selector::default(),
+            settings: Err(fault),
+            audits: Vec::new(),
+        }
+    }
+
     fn take(&mut self, object: &DynamicObject) -> Result<Option<Settings>> {
-        let (spec, is_ceiling) = (
-            Spec::deserialize(&object.data["spec"]).context("spec")?,
-            object.namespace().is_none(),
-        );
-        anyhow::ensure!(
-            is_ceiling || spec.audit_namespaces.is_empty(),
-            "spec.auditNamespaces: only a {CLUSTER_WIDE} can turn audit mode on"
-        );
-        if let Some(selector) = spec.pod_selector {
+        let is_ceiling = object.namespace().is_none();
+        // This comes first, so that another fault stops only the Pods that it selects.
+        if let Some(selector) = object.data["spec"].get("podSelector").cloned() {
             let is_known = |key: &String| ["matchLabels", "matchExpressions"].contains(&&**key);
             anyhow::ensure!(
                 !is_ceiling
@@ -73,6 +78,11 @@ impl Read {
                 .try_into()
                 .context("spec.podSelector")?;
         }
+        let spec = Spec::deserialize(&object.data["spec"]).context("spec")?;
+        anyhow::ensure!(
+            is_ceiling || spec.audit_namespaces.is_empty(),
+            "spec.auditNamespaces: only a {CLUSTER_WIDE} can turn audit mode on"
+        );
         self.audits = spec.audit_namespaces;
         let Some(settings) = spec.settings.or((!is_ceiling).then(|| json!({}))) else {
             return Ok(None);
@@ -81,6 +91,10 @@ impl Read {
             settings.to_string().as_bytes(),
             "spec.settings",
         )?];
+        anyhow::ensure!(
+            layers[0].devices.is_empty(),
+            "spec.settings.devices: a Pod gets devices from the kubelet"
+        );
         NetworkPolicy::new(&layers)?;
         EnvironmentPolicy::new(&layers)?;
         let mut context = policy::Context::new("/nowhere".into(), Some("/nowhere".into()));
@@ -157,11 +171,28 @@ pub fn of_pod(pod: &Pod, ceilings: &[Read], policies: &[Read]) -> PodPolicy {
                 .clone()
         }))
     };
+    let (limits, policies) = (layers(CLUSTER_WIDE, ceilings), layers(NAMESPACED, policies));
+    let redirects = pod
+        .spec
+        .as_ref()
+        .filter(|_| !limits.is_empty())
+        .is_some_and(|spec| {
+            let dns = spec
+                .dns_config
+                .iter()
+                .flat_map(|dns| dns.nameservers.iter().chain(&dns.searches));
+            spec.host_aliases.iter().flatten().count() + dns.flatten().count() > 0
+        });
+    let redirection = || {
+        format!(
+            "hostAliases, and the servers or searches of dnsConfig, could lead a name that the {CLUSTER_WIDE} allows anywhere; remove them"
+        )
+    };
     PodPolicy {
         version: VERSION,
-        ceilings: layers(CLUSTER_WIDE, ceilings),
-        policies: layers(NAMESPACED, policies),
-        error,
+        ceilings: limits,
+        policies,
+        error: error.or_else(|| redirects.then(redirection)),
         annotations: pod
             .annotations()
             .clone()

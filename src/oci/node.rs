@@ -66,6 +66,15 @@ impl Layers {
             .collect()
     }
 
+    /// The same, if the container's author has settings that a hint could be taken to mean.
+    pub fn narrowed_ceilings(&self) -> Vec<Settings> {
+        if self.own.is_some() || self.cluster.is_some() {
+            self.ceilings()
+        } else {
+            Vec::new()
+        }
+    }
+
     /// The layers that nothing widens, and the container's own.
     pub fn enforced(&self) -> (Vec<Settings>, Option<Settings>) {
         let mut ceilings = self.ceilings();

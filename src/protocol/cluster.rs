@@ -61,16 +61,54 @@ pub struct Origin {
 impl Origin {
     /// From the annotations that containerd or CRI-O gives a container.
     pub fn of<'a>(annotation: impl Fn(&str) -> Option<&'a String>) -> Option<Self> {
-        let either = |containerd: &str, cri_o: &str| {
-            annotation(&format!("io.kubernetes.cri.{containerd}"))
-                .or_else(|| annotation(&format!("io.kubernetes.{cri_o}")))
-                .cloned()
+        // CRI-O passes on whatever a Pod's author writes, so there only the kubelet's labels count.
+        let read = |value: &dyn Fn(&str) -> Option<String>,
+                    [namespace, pod, uid, container]: [&str; 4]| {
+            Some(Self {
+                namespace: value(namespace)?,
+                pod: value(pod)?,
+                pod_uid: value(uid).unwrap_or_default(),
+                container_name: value(container).filter(|name| name != "POD"),
+            })
         };
-        Some(Self {
-            namespace: either("sandbox-namespace", "pod.namespace")?,
-            pod: either("sandbox-name", "pod.name")?,
-            pod_uid: either("sandbox-uid", "pod.uid").unwrap_or_default(),
-            container_name: either("container-name", "container.name").filter(|name| name != "POD"),
-        })
+        match annotation("io.kubernetes.cri-o.Labels") {
+            Some(labels) => {
+                let labels: serde_json::Value = serde_json::from_str(labels).ok()?;
+                read(
+                    &|key| Some(labels[format!("io.kubernetes.{key}")].as_str()?.to_owned()),
+                    ["pod.namespace", "pod.name", "pod.uid", "container.name"],
+                )
+            }
+            None => read(
+                &|key| annotation(&format!("io.kubernetes.cri.{key}")).cloned(),
+                [
+                    "sandbox-namespace",
+                    "sandbox-name",
+                    "sandbox-uid",
+                    "container-name",
+                ],
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn under_cri_o_an_annotation_cannot_name_another_pod() {
+        let forged = ["namespace", "name", "uid"].map(|key| {
+            (
+                format!("io.kubernetes.cri.sandbox-{key}"),
+                "other".to_owned(),
+            )
+        });
+        let mut all = std::collections::HashMap::from(forged);
+        let uid = |all: &std::collections::HashMap<String, String>| {
+            super::Origin::of(|key| all.get(key)).unwrap().pod_uid
+        };
+        assert_eq!(uid(&all), "other");
+        let labels = r#"{"io.kubernetes.pod.namespace": "a", "io.kubernetes.pod.name": "b", "io.kubernetes.pod.uid": "own"}"#;
+        all.insert("io.kubernetes.cri-o.Labels".to_owned(), labels.to_owned());
+        assert_eq!(uid(&all), "own");
     }
 }

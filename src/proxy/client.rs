@@ -158,13 +158,14 @@ impl Client {
         claim: &Claim,
     ) -> Result<(), Failure> {
         let same_port = claim.port.is_none_or(|claimed| claimed == port);
-        if claim.host != *host && self.gate().qualify(claim.host.clone()) != *host {
+        let is_same = claim.host == *host || self.gate().qualify(claim.host.clone()) == *host;
+        if !is_same {
             let verdict = policy.may_connect(&claim.host, port);
             if !verdict.allowed {
                 return Err(self.refuse(&claim.host, port, &verdict.rule));
             }
         }
-        let same_host = claim.host == *host || (claim.host.is_loopback() && host.is_loopback());
+        let same_host = is_same || (claim.host.is_loopback() && host.is_loopback());
         if !(same_host && same_port) && policy.scrutiny(host, port).require_host_match {
             return Err(self.refuse(&claim.host, port, &HOST_MISMATCH));
         }

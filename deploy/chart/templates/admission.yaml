@@ -5,8 +5,9 @@ metadata:
 spec:
   matchConstraints:
     namespaceSelector:
-      matchLabels:
-        srt.io/sandbox: required
+      # Any value counts, so that a misspelled one is not taken for none.
+      matchExpressions:
+        - { key: srt.io/sandbox, operator: Exists }
     resourceRules:
       - { apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE] }
   validations:

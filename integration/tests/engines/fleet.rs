@@ -300,8 +300,23 @@ fn a_faulty_policy_widens_nothing(cluster: &Cluster<'_>) {
         !reaches(cluster, "unselected", "absent.test")
             && reaches(cluster, "unselected", "allowed.test")
     );
+    // Nor does a fault keep a narrower ceiling from the Pod.
     cluster
-        .kubectl("delete pod/new pod/unselected sandboxpolicy/spare")
+        .apply(policy(
+            "ClusterSandboxPolicy",
+            "",
+            "shut",
+            json!({"settings": {"network": {"allowedDomains": ["absent.test"]}}}),
+        ))
+        .ok();
+    eventually("the ceiling applies", || {
+        !reaches(cluster, "unselected", "allowed.test")
+    });
+    let mut aliased = idle(json!({"name": "aliased"}));
+    aliased["spec"]["hostAliases"] = json!([{"ip": SERVER, "hostnames": ["allowed.test"]}]);
+    cluster.apply(aliased).ok();
+    wait_for_event(cluster, "aliased", "hostAliases");
+    cluster.kubectl("delete clustersandboxpolicy/shut pod/aliased pod/new pod/unselected sandboxpolicy/spare")
         .ok();
 }
 
@@ -333,10 +348,16 @@ fn audit_mode_reports_and_keeps_the_ceiling(cluster: &Cluster<'_>) {
     cluster
         .exec(
             "tried -n trial",
-            "touch /root/notes && ! touch /tmp/notes && ! cat /secrets/key",
+            "touch /root/notes && ! touch /tmp/notes && ! cat /secrets/key && mkdir -p /workspace/.git/hooks && touch /workspace/.git/hooks/pre-commit",
         )
         .ok();
-    wait_for_event(cluster, "tried -n trial", "SandboxWouldRefuse");
+    for text in [
+        "SandboxWouldRefuse",
+        "pre-commit",
+        "/tmp/notes by /bin/busybox (ceiling",
+    ] {
+        wait_for_event(cluster, "tried -n trial", text);
+    }
     let learn = format!(
         "kubectl logs {AGENT} -c agent | jq -Rc 'fromjson? | select(.audit)' >audited.jsonl; srt-runtime learn audited.jsonl"
     );

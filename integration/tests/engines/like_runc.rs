@@ -11,10 +11,10 @@ use crate::{promises, unconfined};
 #[test]
 fn a_mount_can_be_idmapped() {
     unconfined(|machine| {
-        machine.sh("mkdir /run/data; touch /run/data/file").ok();
+        machine.sh("mkdir one-data; touch one-data/file").ok();
         let mut bundle = machine.bundle("one");
         let map = json!([{"containerID": 0, "hostID": 1234, "size": 1}]);
-        bundle.bind("/run/data", "/plain").push("/mounts", json!({"source": "/run/data", "destination": "/mapped", "options": ["bind"], "uidMappings": map, "gidMappings": map}));
+        bundle.bind("../one-data", "/plain").push("/mounts", json!({"source": "../one-data", "destination": "/mapped", "options": ["bind"], "uidMappings": map, "gidMappings": map}));
         assert_eq!(
             bundle.run("stat -c %u:%g /plain/file /mapped/file").ok(),
             "0:0\n1234:1234"

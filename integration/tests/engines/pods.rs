@@ -183,3 +183,23 @@ fn a_shared_pid_namespace_gives_no_way_into_another_container() {
         assert_eq!(free.state()["status"], "running");
     });
 }
+
+#[test]
+fn a_short_name_does_not_get_round_a_denial_of_the_full_one() {
+    with_machine(&[], |machine| {
+        machine
+            .internet
+            .point("db.other.svc.test", &[SERVER.into()]);
+        machine.write(
+            "search.conf",
+            format!("nameserver {SERVER}\nsearch svc.test\n"),
+        );
+        let mut bundle = machine.bundle("one");
+        bundle.bind("../search.conf", "/etc/resolv.conf");
+        for (denied, code) in [("denied.test", 0), ("*.svc.test", 1)] {
+            bundle
+                .settings(json!({"network": {"allowedDomains": ["*"], "deniedDomains": [denied]}}));
+            bundle.run("wget -qO- http://db.other").exits(code);
+        }
+    });
+}

@@ -9,4 +9,5 @@ mod links;
 mod names;
 mod races;
 mod sockets;
+mod threads;
 mod verdicts;

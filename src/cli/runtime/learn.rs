@@ -99,7 +99,10 @@ impl Learn {
         {
             additions.extend((!additions.contains(&one)).then_some(one));
         }
-        super::print(amend(&text, &origin, &additions)?)?;
+        super::print(format!(
+            "{}\n",
+            amend(&text, &origin, &additions)?.trim_end()
+        ))?;
         for question in &needed {
             eprintln!("allowed: {}", printable(&question.to_string()));
         }

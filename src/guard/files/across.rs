@@ -25,6 +25,31 @@ pub fn scratch_device() -> Option<u64> {
     (stat(PRIVATE_TEMP).ok()?.st_dev == device).then_some(device)
 }
 
+/// Opens the absolute `path` in another root.
+pub(super) fn beneath(root: &OwnedFd, path: &Path, flags: OFlags) -> Result<OwnedFd> {
+    let inside = [b".", path.as_os_str().as_encoded_bytes()].join(&b'/');
+    rustix::fs::openat2(
+        root,
+        inside,
+        flags,
+        Mode::empty(),
+        rustix::fs::ResolveFlags::NO_SYMLINKS,
+    )
+}
+
+/// The same, if that is the file whose status is `held`.
+pub(super) fn same_on_host(
+    root: &OwnedFd,
+    held: &Stat,
+    path: &Path,
+    flags: OFlags,
+) -> Result<OwnedFd> {
+    let found = beneath(root, path, flags).map_err(|_| Errno::XDEV)?;
+    same_file(&fstat(&found)?, held)
+        .then_some(found)
+        .ok_or(Errno::XDEV)
+}
+
 /// The inode that a line of `/proc/PID/maps` shares, if it is in the temporary space.
 fn shared_inode(line: &str) -> Option<u64> {
     let [_, access, _, _, inode, path] = Vec::from_iter(line.split_ascii_whitespace().take(6))[..]
@@ -73,18 +98,22 @@ impl Request<'_> {
         path: &Path,
         flags: OFlags,
     ) -> Result<OwnedFd> {
-        let files = &self.domain.outermost().policy.files;
-        let cache = files.caches().find(|cache| cache.replaces(path));
-        let kept: Option<PathBuf> = cache
+        let (root, _) = self.state.files.unmasked.as_ref().ok_or(Errno::XDEV)?;
+        same_on_host(root, &fstat(held)?, &self.host_path(path), flags)
+    }
+
+    /// Where the host has what the sandbox sees at `path`.
+    pub(super) fn host_path(&self, path: &Path) -> PathBuf {
+        let cache = self
+            .domain
+            .outermost()
+            .policy
+            .files
+            .caches()
+            .find(|cache| cache.replaces(path));
+        let kept = cache
             .and_then(|cache| Some(cache.source()?.join(path.strip_prefix(&cache.path).ok()?)));
-        let found = self
-            .on_host(kept.as_deref().unwrap_or(path), flags)
-            .map_err(|_| Errno::XDEV)?;
-        if same_file(&fstat(&found)?, &fstat(held)?) {
-            Ok(found)
-        } else {
-            Err(Errno::XDEV)
-        }
+        kept.unwrap_or_else(|| path.to_owned())
     }
 
     pub(super) fn folder_beyond_mounts(&self, entry: &Entry) -> Result<OwnedFd> {

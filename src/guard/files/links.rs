@@ -57,7 +57,10 @@ impl Request<'_> {
         {
             let own = &mut self.state.files.links.own;
             if own.len() < MAX_REMEMBERED || own.contains_key(&id) {
-                let names = count + 1;
+                // Another call may have removed one meanwhile.
+                let names = fstat(&source.fd)
+                    .map_or(0, |now| name_count(&now))
+                    .min(count + 1);
                 own.insert(id, Own { names, domain });
             }
         }
@@ -73,16 +76,18 @@ impl Request<'_> {
         let bearer = || file_id(entry.folder.as_fd(), entry.name.as_ref()).ok();
         let id = (!own.is_empty()).then(bearer).flatten();
         act(self)?;
+        id.into_iter().for_each(|id| self.note_unlinked(id));
+        Ok(())
+    }
+
+    pub(super) fn note_unlinked(&mut self, id: FileId) {
         let own = &mut self.state.files.links.own;
-        if let Some(id) = id
-            && let Some(file) = own.get_mut(&id)
-        {
-            file.names -= 1;
+        if let Some(file) = own.get_mut(&id) {
+            file.names = file.names.saturating_sub(1);
             if file.names == 0 {
                 own.remove(&id);
             }
         }
-        Ok(())
     }
 
     /// A nested sandbox may be denied a name that the one around it linked.

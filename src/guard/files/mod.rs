@@ -10,6 +10,7 @@ mod links;
 mod mediated;
 mod moves;
 mod open;
+mod plain;
 mod questions;
 mod reads;
 mod recording;
@@ -30,11 +31,12 @@ use config_translator::policy::{Rule, Verdict};
 use git::Judged;
 pub use mediated::{MEDIATED_CALLS, MEDIATED_FDS};
 pub use open::Opening;
+pub(crate) use plain::Plain;
 use recording::Keep;
 pub use recording::Recording;
 use rustix::fs::{Access, AtFlags, CWD, StatxFlags, accessat, statx};
 use rustix::io::{Errno, Result};
-use srt_protocol::events::{AuditRecord, Operation};
+use srt_protocol::events::{AuditRecord, BEYOND_CEILING, CEILING, Operation};
 
 use super::domain::{Domain, Watch};
 use super::lookup::Entry;
@@ -57,7 +59,7 @@ pub struct FileState {
     mediated_opens: u32,
     watcher: RefCell<watcher::Watcher>,
     /// The root without the mounts that hide paths, and a path that leads to it.
-    unmasked: Option<(OwnedFd, PathBuf)>,
+    unmasked: Option<(std::sync::Arc<OwnedFd>, PathBuf)>,
     links: links::Links,
     /// The device of the sandbox's own `/tmp`.
     scratch: Option<u64>,
@@ -133,6 +135,9 @@ impl Request<'_> {
         } else {
             Errno::ACCESS
         };
+        if self.is_silent {
+            return errno;
+        }
         // What the caller could not have done outside either is no news: Python tries to cache its
         // system modules on every start.
         let closed = |path: &Path| {
@@ -164,6 +169,15 @@ impl Request<'_> {
 
     /// One setting opens all of the repository that the workspace belongs to.
     fn narrowest(&self, path: &Path, rule: Rule) -> Rule {
+        if rule == UNLISTED
+            && self
+                .domain
+                .policy
+                .files
+                .is_beyond(self.state.calls.ceilings, path)
+        {
+            return Rule::entry(CEILING, BEYOND_CEILING);
+        }
         let names = self
             .domain
             .policy
@@ -254,7 +268,7 @@ impl Request<'_> {
             && let Some(origin) =
                 self.ask(|_, cache| Some(cache.forbidding(files, path, change)?.0.to_owned()))
         {
-            domain.git_paths.borrow_mut().rescan(&origin);
+            domain.git_paths_mut().rescan(&origin);
             self.scan_around(path)?;
             judged = self.ask(|host, cache| host.judge_on_disk(cache, path, change));
         }
@@ -263,7 +277,13 @@ impl Request<'_> {
             .state
             .audited
             .as_ref()
-            .map(|files| files.may_change(path, &|bearer| self.is_old(bearer)))
+            .map(|files| {
+                self.ask(|host, cache| {
+                    let host = Host { files, ..*host };
+                    let refusal = host.judge_on_disk(cache, path, change).err();
+                    refusal.map_or_else(|| host.judge_by_name(path, change), Verdict::deny)
+                })
+            })
             .filter(|verdict| !verdict.allowed)
         {
             domain.report(AuditRecord {

@@ -8,8 +8,7 @@ use config_translator::policy::Rule;
 use config_translator::policy::files::{Layer, UNLISTED, key};
 use config_translator::policy::git::is_dot_git;
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Stat, linkat, openat, renameat_with,
-    unlinkat,
+    AtFlags, FileType, Mode, OFlags, RenameFlags, Stat, openat, renameat_with, unlinkat,
 };
 use rustix::io::{Errno, Result};
 
@@ -17,7 +16,7 @@ use super::git::Judged;
 use super::{Change, Keep};
 use crate::calls::At;
 use crate::lookup::{Entry, LISTING, kind, kinds, peek, same_file};
-use crate::procfs::{HANDLE, path_to};
+use crate::procfs::HANDLE;
 use crate::request::{DONE, Reply, Request};
 
 /// How deep a renamed folder is searched for what a rule names.
@@ -72,13 +71,9 @@ impl Request<'_> {
             None if is_copied => self.copy_out(&source, &entry, RenameFlags::NOREPLACE)?,
             None => {
                 let link = |file: &OwnedFd, folder: &OwnedFd| {
-                    linkat(
-                        CWD,
-                        path_to(file.as_fd()),
-                        folder,
-                        entry.spelled(),
-                        AtFlags::SYMLINK_FOLLOW,
-                    )
+                    self.state
+                        .procfs
+                        .link(file.as_fd(), folder, &entry.spelled())
                 };
                 match (link(&source.fd, &entry.folder), &source.path) {
                     (Err(Errno::XDEV), Some(path)) => link(
@@ -255,7 +250,7 @@ impl Request<'_> {
         self.scan_around(&from.join("*"))?;
         let watched = |path: &Path| {
             self.domain.policy.files.watches_beneath(path)
-                || self.domain.git_paths.borrow().has_beneath(path)
+                || self.domain.git_paths().has_beneath(path)
         };
         if !watched(from) && !watched(to) {
             return Ok(());

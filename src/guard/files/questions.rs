@@ -8,7 +8,7 @@ use std::path::Path;
 
 use config_translator::policy::Rule;
 use config_translator::policy::files::{UNLISTED, is_kernels, key};
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
+use rustix::fs::{FileType, OFlags, fstat};
 use rustix::io::{Errno, Result};
 use srt_protocol::control::{Access, Question};
 
@@ -55,18 +55,11 @@ impl Request<'_> {
     /// What the host has at `path`, whatever is mounted there inside.
     pub(super) fn on_host(&self, path: &Path, flags: OFlags) -> Result<OwnedFd> {
         let (root, _) = self.state.files.unmasked.as_ref().ok_or(Errno::ROFS)?;
-        let inside = Path::new(".").join(path.strip_prefix("/").unwrap_or(path));
-        openat2(
-            root,
-            inside,
-            flags,
-            Mode::empty(),
-            ResolveFlags::NO_SYMLINKS,
-        )
+        super::across::beneath(root, path, flags)
     }
 
     /// Whether `path` became writable after the caller may have entered a read-only mount of it.
-    fn was_opened(&self, path: &Path) -> bool {
+    pub(super) fn was_opened(&self, path: &Path) -> bool {
         let files = &self.domain.policy.files;
         let is_opened = self.approved.iter().any(|approved| approved == path)
             || files.granted_root(path).is_some();

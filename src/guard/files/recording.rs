@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -35,7 +35,7 @@ pub struct Recording {
     bounds: Bounds,
     /// By command.
     runs: HashMap<u32, Recorder>,
-    closings: Option<OwnedFd>,
+    closings: Option<std::sync::Arc<OwnedFd>>,
     folders: HashMap<i32, PathBuf>,
     last_folder: PathBuf,
     /// How many times each file is open for writing, and by which command.
@@ -103,8 +103,8 @@ impl Recording {
             .try_for_each(|command| self.note_exit(command, status))
     }
 
-    pub(crate) fn waker(&self) -> Option<BorrowedFd<'_>> {
-        self.closings.as_ref().map(AsFd::as_fd)
+    pub(crate) fn waker(&self) -> Option<crate::Waker> {
+        Some(self.closings.clone()?)
     }
 
     /// When [`Self::tend`] is due, at the latest.
@@ -168,10 +168,11 @@ impl Recording {
     /// Without a watch, another's write in place passes for the run's own.
     fn watch(&mut self, folder: &Path) {
         if folder != self.last_folder {
-            self.closings = self
-                .closings
-                .take()
-                .or_else(|| inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok());
+            self.closings = self.closings.take().or_else(|| {
+                inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)
+                    .ok()
+                    .map(Into::into)
+            });
             let flags = WatchFlags::CLOSE_WRITE | WatchFlags::ONLYDIR | WatchFlags::EXCL_UNLINK;
             let watch = self
                 .closings

@@ -27,13 +27,13 @@ impl Request<'_> {
     }
 
     pub(super) fn ask<T>(&self, question: impl FnOnce(&Host<'_>, &PathCache) -> T) -> T {
-        let cache = self.domain.git_paths.borrow();
+        let cache = self.domain.git_paths();
         self.ask_for(&self.domain, |host| question(host, &cache))
     }
 
     pub(super) fn update_caches(&self, update: impl Fn(&mut PathCache)) {
         for domain in self.state.nest.iter() {
-            update(&mut domain.git_paths.borrow_mut());
+            update(&mut domain.git_paths_mut());
         }
     }
 
@@ -41,14 +41,19 @@ impl Request<'_> {
     pub(crate) fn scan_around(&mut self, path: &Path) -> Result<()> {
         self.take_notices();
         let domain = self.domain.clone();
-        if domain.git_paths.borrow().is_current(path) {
+        if domain.git_paths().is_current(path) {
             return Ok(());
         }
-        let caches = || self.state.nest.iter().map(|domain| &domain.git_paths);
-        while caches().map(|cache| cache.borrow().size()).sum::<usize>() > MAX_CACHED
-            && let Some(largest) = caches().max_by_key(|cache| cache.borrow().size())
+        let sizes = || {
+            self.state
+                .nest
+                .iter()
+                .map(|domain| (domain.git_paths().size(), domain))
+        };
+        while sizes().map(|(size, _)| size).sum::<usize>() > MAX_CACHED
+            && let Some((_, largest)) = sizes().max_by_key(|(size, _)| *size)
         {
-            largest.borrow_mut().shrink();
+            largest.git_paths_mut().shrink();
         }
         // A scan that could open nothing would find nothing. It holds two descriptors at most.
         let spare = || rustix::io::fcntl_dupfd_cloexec(self.listener, 0);
@@ -62,7 +67,7 @@ impl Request<'_> {
                 watch: &|origin, path, interest| watcher.borrow_mut().watch(origin, path, interest),
                 ..*host
             };
-            domain.git_paths.borrow_mut().refresh(&host, path);
+            domain.git_paths_mut().refresh(&host, path);
         });
         assumed.map_or(Ok(()), |assumed| self.state.identities.assume(&assumed))
     }
@@ -70,7 +75,7 @@ impl Request<'_> {
     fn take_notices(&self) {
         self.state.files.watcher.borrow_mut().drain(|notice| {
             for domain in self.state.nest.iter() {
-                let mut cache = domain.git_paths.borrow_mut();
+                let mut cache = domain.git_paths_mut();
                 match notice {
                     Notice::Scan(folder) => cache.rescan(folder),
                     Notice::Name { path, is_folder } => {
@@ -88,18 +93,15 @@ impl Request<'_> {
 impl crate::Guard {
     /// Has changes held from now on.
     pub fn hold_with(&mut self, keeper: super::held::Keeper) {
-        self.state.files.keeper = Some(keeper);
-        self.state.files.take_root();
-    }
-
-    pub fn take_keeper(&mut self) -> Option<super::held::Keeper> {
-        self.state.files.keeper.take()
+        let mut alone = self.shared.alone();
+        alone.state().files.keeper = Some(keeper);
+        alone.state().files.take_root();
     }
 
     /// `root` is the root folder as it was before the sandbox's mounts. Through it the guard reads git's
     /// configuration where that is hidden, and writes what the owner opens later.
     pub fn reach_through(&mut self, root: std::os::fd::OwnedFd) {
         let path = PathBuf::from(path_to(root.as_fd()));
-        self.state.files.unmasked = Some((root, path));
+        self.shared.alone().state().files.unmasked = Some((root.into(), path));
     }
 }

@@ -7,7 +7,7 @@ mod registration;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context as _, ensure};
 use config_translator::policy::files::PathChange;
@@ -34,7 +34,7 @@ const MAX_RULES_MIB: usize = 64;
 
 /// The domains of one guard.
 pub struct Nest {
-    open: BTreeMap<u64, Rc<Domain>>,
+    open: BTreeMap<u64, Arc<Domain>>,
     /// The id of the newest, open or not.
     pub newest: u64,
 }
@@ -42,12 +42,12 @@ pub struct Nest {
 impl Nest {
     pub fn new(outermost: Domain) -> Self {
         Self {
-            open: BTreeMap::from([(0, Rc::new(outermost))]),
+            open: BTreeMap::from([(0, Arc::new(outermost))]),
             newest: 0,
         }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Rc<Domain>> {
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Domain>> {
         self.open.values()
     }
 
@@ -66,8 +66,8 @@ impl Nest {
             domain.parent = domain
                 .parent
                 .and_then(|parent| self.open.get(&parent.id).cloned());
-            domain.git_paths.borrow_mut().reset();
-            self.open.insert(id, Rc::new(domain));
+            domain.git_paths_mut().reset();
+            self.open.insert(id, Arc::new(domain));
         }
         Ok(change)
     }
@@ -78,7 +78,7 @@ impl Nest {
     }
 
     /// A process whose sandbox has ended is killed.
-    pub fn domain_of(&self, caller: Caller, procfs: &Procfs) -> Result<Rc<Domain>> {
+    pub fn domain_of(&self, caller: Caller, procfs: &Procfs) -> Result<Arc<Domain>> {
         let mark = if self.newest == 0 {
             OUTERMOST
         } else {
@@ -184,7 +184,7 @@ impl Request<'_> {
         };
         self.state.nest.open.insert(
             id,
-            Rc::new(Domain::inside(Rc::clone(&self.domain), id, setup, weight)),
+            Arc::new(Domain::inside(Arc::clone(&self.domain), id, setup, weight)),
         );
         self.state.nest.newest = id;
         Ok(())

@@ -2,7 +2,7 @@
 //! a pair instead. That ignores the address in a message, and the guard passes the message on.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 
 use rustix::io::{Errno, Result};
@@ -26,11 +26,11 @@ const KEYS: [&str; 7] = [
 ];
 
 #[derive(Default)]
-pub struct Notices(VecDeque<OwnedFd>);
+pub struct Notices(VecDeque<std::sync::Arc<OwnedFd>>);
 
 impl Notices {
-    pub fn wakers(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.0.iter().map(AsFd::as_fd)
+    pub(crate) fn wakers(&self) -> impl Iterator<Item = crate::Waker> {
+        self.0.iter().map(|socket| socket.clone() as _)
     }
 
     pub fn pass_on(&mut self) {
@@ -65,7 +65,7 @@ impl Request<'_> {
             None,
         )?;
         let open = &mut self.state.sockets.notices.0;
-        open.push_front(ours);
+        open.push_front(ours.into());
         open.truncate(MAX_OPEN);
         Ok(Reply::File(
             theirs,

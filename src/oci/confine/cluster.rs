@@ -45,6 +45,8 @@ pub struct Follower {
     pub path: PathBuf,
     name: String,
     last: Vec<u8>,
+    /// The latest that had no fault, once one has followed those of the start.
+    good: Option<Layers>,
 }
 
 /// What a change of the policy means for one container.
@@ -64,6 +66,7 @@ impl Follower {
             path,
             name: PodPolicy::file_name(&origin.pod_uid).context("the Pod has no uid")?,
             last: Vec::new(),
+            good: None,
         })
     }
 
@@ -90,10 +93,15 @@ impl Follower {
             .ok()
             .filter(|text| *text != self.last)?;
         self.last = text;
-        let wanted = node
-            .layers_of_pod(serde_json::from_slice(&self.last).ok()?)
-            .ok()?;
-        wanted.keep_off_the_node().ok()?;
+        let pod: PodPolicy = serde_json::from_slice(&self.last).ok()?;
+        let wanted = match node
+            .layers_of_pod(pod.clone())
+            .ok()
+            .filter(|wanted| wanted.keep_off_the_node().is_ok())
+        {
+            Some(wanted) => self.good.insert(wanted).clone(),
+            None => narrowed(self.good.as_ref().unwrap_or(running).clone(), pod),
+        };
         let fixed = |layers: &Layers| {
             [
                 fixed_parts(&layers.stack(), is_pause),
@@ -108,7 +116,32 @@ impl Follower {
     }
 }
 
-/// The layers without the proxy's rules. One that has nothing else can come and go.
+/// A fault in one layer widens nothing, and must not keep the others' changes from a running Pod either.
+fn narrowed(mut layers: Layers, new: PodPolicy) -> Layers {
+    if let Some(old) = &mut layers.cluster {
+        let policies = new
+            .policies
+            .into_iter()
+            .filter(|policy| policy.network.mitm_proxy.is_none())
+            .collect();
+        for (own, more) in [
+            (&mut old.ceilings, new.ceilings),
+            (&mut old.policies, policies),
+        ] {
+            let more = Vec::from_iter(
+                more.into_iter()
+                    .map(Settings::expanded)
+                    .filter(|layer| !own.contains(layer)),
+            );
+            own.extend(more);
+        }
+        old.audit &= new.audit;
+    }
+    layers
+}
+
+/// The layers without the proxy's rules. One that has nothing else can come and go, unless another
+/// grants what needs every layer's consent.
 fn fixed_parts(layers: &[Settings], is_pause: bool) -> Vec<Settings> {
     let parts = layers.iter().map(|layer| {
         let mut fixed = merge(layer, Settings::default()).0;
@@ -122,7 +155,15 @@ fn fixed_parts(layers: &[Settings], is_pause: bool) -> Vec<Settings> {
             fixed
         }
     });
+    let (mut parts, bare): (Vec<_>, Vec<_>) =
+        parts.partition(|fixed| *fixed != Settings::default());
+    let grants = |fixed: &Settings| {
+        fixed.allow_nested_user_namespaces
+            || fixed.network.allow_all_unix_sockets
+            || !fixed.network.allow_unix_sockets.is_empty()
+    };
+    if parts.iter().any(grants) {
+        parts.extend(bare.into_iter().take(1));
+    }
     parts
-        .filter(|fixed| *fixed != Settings::default())
-        .collect()
 }

@@ -163,12 +163,30 @@ impl Plan {
                     .join(mount.filter(|_| !bundle.is_host())?.source().as_ref()?),
             )
         };
+        let has_ceiling = layers
+            .cluster
+            .as_ref()
+            .is_some_and(|pod| !pod.ceilings.is_empty())
+            && node.resolv_conf.is_none();
+        for file in ["/etc/hosts", "/etc/resolv.conf"]
+            .into_iter()
+            .filter(|_| has_ceiling)
+        {
+            anyhow::ensure!(
+                !source(file).is_some_and(|source| source
+                    .iter()
+                    .any(|name| name == "volumes" || name == "volume-subpaths")),
+                "a volume at {file} could lead a name that the ClusterSandboxPolicy allows anywhere; remove it"
+            );
+        }
         let may_bind = capabilities::running(&bundle.process)
             .contains(CapabilitySet::NET_BIND_SERVICE)
             && (bundle.namespace(Kind::User).is_none()
                 || bundle.namespace(Kind::Network).is_some());
         Ok(Self {
-            binds_low_ports: may_bind || layers.profile.is_some() || layers.cluster.is_some(),
+            binds_low_ports: may_bind
+                || !layers.ceilings().is_empty()
+                || (layers.cluster.is_some() && has_own_address),
             outer,
             has_own_address,
             podman: if has_own_address

@@ -226,6 +226,7 @@ pub fn set_up(
         && program.variable("NOTIFY_SOCKET") == Some(srt_guard::sockets::NOTIFY_SOCKET);
     let calls = Calls {
         own_addresses: place.own_addresses,
+        ceilings: plan.layers.narrowed_ceilings().len(),
         announces_ports: plan.origin.is_some()
             && plan.has_own_address
             && plan.layers.takes_declared_ports(),

@@ -95,6 +95,11 @@ impl AuditRecord {
     }
 }
 
+/// The key and the entry of the rule for what an operator's layer does not list.
+pub const CEILING: &str = "ceiling";
+pub const BEYOND_CEILING: &str =
+    "the profile or the cluster's policy does not list it, so only the operator can allow it";
+
 /// Takes acts from any thread of the sidecar. It never blocks.
 pub type Reporter = Arc<dyn Fn(AuditRecord) + Send + Sync>;
 

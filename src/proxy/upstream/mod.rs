@@ -9,6 +9,7 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use config_translator::policy::network::UNLISTED;
 use config_translator::policy::network::{HostName, Parent, ParentProtocol, Traffic};
 pub use parent::{connect_request, login_header, read_token};
 pub use resolver::Resolver;
@@ -113,7 +114,23 @@ fn vetted(permit: &ConnectionPermit, mut addresses: Vec<IpAddr>) -> Result<Vec<I
 
 async fn direct(permit: &ConnectionPermit) -> Result<Stream, Failure> {
     let (host, port) = (&permit.host, permit.port);
-    let addresses = vetted(permit, permit.client.resolver().resolve(host).await?)?;
+    let (addresses, full) = permit.client.resolver().resolve_fully(host).await?;
+    if let Some(full) = full {
+        // A short name must not get round a rule on the full one.
+        let policy = permit.client.gate().policy();
+        let denial = Some(policy.may_connect(&full, port))
+            .filter(|verdict| !verdict.allowed && verdict.rule != UNLISTED);
+        let skipped = || {
+            policy
+                .scrutiny(&full, port)
+                .request_rule
+                .filter(|rule| policy.scrutiny(host, port).request_rule.as_ref() != Some(rule))
+        };
+        if let Some(rule) = denial.map(|verdict| verdict.rule).or_else(skipped) {
+            return Err(permit.refuse(&rule));
+        }
+    }
+    let addresses = vetted(permit, addresses)?;
     let failed =
         |error: io::Error| Failure::io(format_args!("Connecting to {host}:{port}"), &error);
     let (socket, address) = race::connect(addresses, port).await.map_err(failed)?;

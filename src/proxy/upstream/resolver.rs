@@ -27,7 +27,9 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// How long a name that took longer is not waited for again.
 const SLOW_FOR: Duration = Duration::from_secs(60);
 
-type Lookup = OnceCell<(Result<Vec<IpAddr>, Failure>, Instant)>;
+/// The addresses, and the longer name that a search domain made, if one did.
+type Found = (Vec<IpAddr>, Option<HostName>);
+type Lookup = OnceCell<(Result<Found, Failure>, Instant)>;
 
 pub struct Resolver {
     snapshot: Option<Snapshot>,
@@ -52,6 +54,10 @@ impl Resolver {
     }
 
     pub async fn resolve(&self, host: &HostName) -> Result<Vec<IpAddr>, Failure> {
+        Ok(self.resolve_fully(host).await?.0)
+    }
+
+    pub async fn resolve_fully(&self, host: &HostName) -> Result<Found, Failure> {
         self.resolve_in_turn(host, &self.turns).await
     }
 
@@ -63,7 +69,7 @@ impl Resolver {
         }
         let lookup = self.resolve_in_turn(host, &self.optional_turns);
         if let Ok(found) = timeout(PATIENCE, lookup).await {
-            return found.unwrap_or_default();
+            return found.unwrap_or_default().0;
         }
         let mut slow = self.slow.borrow_mut();
         if slow.len() >= MAX_REMEMBERED {
@@ -77,12 +83,15 @@ impl Resolver {
         &self,
         host: &HostName,
         turns: &Arc<Semaphore>,
-    ) -> Result<Vec<IpAddr>, Failure> {
+    ) -> Result<Found, Failure> {
         if let Some(address) = host.address() {
-            return Ok(vec![address]);
+            return Ok((vec![address], None));
         }
         if host.is_loopback() {
-            return Ok(vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()]);
+            return Ok((
+                vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()],
+                None,
+            ));
         }
         let look_up = || async {
             let found = Box::pin(self.look_up(host.to_string(), turns)).await;
@@ -123,16 +132,25 @@ impl Resolver {
         Rc::clone(lookup)
     }
 
-    async fn look_up(&self, name: String, turns: &Arc<Semaphore>) -> io::Result<Vec<IpAddr>> {
+    async fn look_up(&self, name: String, turns: &Arc<Semaphore>) -> io::Result<Found> {
         let turn = Arc::clone(turns).acquire_owned().await;
         if let Some(snapshot) = &self.snapshot {
-            return snapshot.look_up(&name).await;
+            let (addresses, full) = snapshot.look_up(&name).await?;
+            return Ok((
+                addresses,
+                HostName::parse(&full)
+                    .ok()
+                    .filter(|full| full.to_string() != name),
+            ));
         }
         // The thread keeps its turn even when nobody waits for it any more.
         let system = spawn_blocking(move || {
             let _turn = turn;
             let found = (name, 0).to_socket_addrs()?;
-            Ok(found.map(|address| address.ip().to_canonical()).collect())
+            Ok((
+                found.map(|address| address.ip().to_canonical()).collect(),
+                None,
+            ))
         });
         system.await?
     }

@@ -55,13 +55,14 @@ impl Snapshot {
         }
     }
 
-    pub async fn look_up(&self, name: &str) -> io::Result<Vec<IpAddr>> {
+    /// With the full name that answered.
+    pub async fn look_up(&self, name: &str) -> io::Result<(Vec<IpAddr>, String)> {
         if let Some(addresses) = self.hosts.get(name) {
-            return Ok(addresses.clone());
+            return Ok((addresses.clone(), name.to_owned()));
         }
         let mut failure = io::Error::other("no such host");
         for candidate in self.candidates(name) {
-            let Ok(name) = Name::from_ascii(candidate) else {
+            let Ok(name) = Name::from_ascii(&candidate) else {
                 continue;
             };
             let (v6, v4) = tokio::join!(
@@ -76,7 +77,7 @@ impl Snapshot {
                 }
             }
             if !addresses.is_empty() {
-                return Ok(addresses);
+                return Ok((addresses, candidate));
             }
             if failure.kind() == io::ErrorKind::TimedOut {
                 break;
@@ -231,9 +232,9 @@ mod tests {
             stream.write_u16(length).await.unwrap();
             stream.write_all(&response).await.unwrap();
         });
-        let fixed = snapshot.look_up("fixed.test").await.unwrap();
+        let fixed = snapshot.look_up("fixed.test").await.unwrap().0;
         assert_eq!(fixed, [Ipv4Addr::new(192, 0, 2, 9)]);
-        assert_eq!(snapshot.look_up("db").await.unwrap(), [ADDRESS]);
+        assert_eq!(snapshot.look_up("db").await.unwrap().0, [ADDRESS]);
         assert!(snapshot.look_up("absent").await.is_err());
     }
 }

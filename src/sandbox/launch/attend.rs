@@ -103,9 +103,7 @@ impl Attendant<'_> {
             (ToInit::Begin(command, line), Some(guard)) => {
                 let link = Link::from(fds.next().context("the guard has too many open files")?);
                 match guard
-                    .recording()
-                    .as_mut()
-                    .map(|recording| recording.begin(command, &line))
+                    .with_recording(|recording| recording.begin(command, &line))
                     .transpose()
                     .context("cannot record the run")
                 {
@@ -115,10 +113,7 @@ impl Attendant<'_> {
             }
             // If it fails, the run looks like one that was killed.
             (ToInit::End(command, status), Some(guard)) => {
-                _ = guard
-                    .recording()
-                    .as_mut()
-                    .map(|recording| recording.note_exit(command, status))
+                _ = guard.with_recording(|recording| recording.note_exit(command, status))
             }
             (ToInit::Change(change, ceiling), Some(guard)) => {
                 let link = Link::from(fds.next().context("the guard has too many open files")?);

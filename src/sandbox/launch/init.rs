@@ -43,11 +43,11 @@ pub fn main(
     let (mut recording, mut keeper) = (None, None);
     let ended = start(job, &sidecar, spawner, signals, ids).and_then(|mut attendant| {
         let status = attendant.attend();
-        recording = attendant
+        (recording, keeper) = attendant
             .guard
             .as_mut()
-            .and_then(|guard| guard.recording().take());
-        keeper = attendant.guard.as_mut().and_then(Guard::take_keeper);
+            .map(Guard::finish)
+            .unwrap_or_default();
         // Closing its descriptors takes a while, which the sidecar need not wait for.
         std::mem::forget(attendant);
         status
@@ -182,8 +182,8 @@ fn start<'a>(
         Level::Unguarded => sidecar.send(&ToSidecar::Guarded, &[]).map(|()| None)?,
         Level::Nested => None,
     };
-    if let Some(guard) = &mut guard {
-        *guard.recording() = recording;
+    if let Some((guard, recording)) = guard.as_mut().zip(recording) {
+        guard.record(recording);
     }
     if let Some((guard, root)) = guard.as_mut().zip(unmasked) {
         guard.reach_through(root);

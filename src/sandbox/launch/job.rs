@@ -130,6 +130,7 @@ impl Job {
             opens_for_reading: hides_by_landlock,
             reads: hides_by_landlock || usual.reads,
             foreign_group: level.has_namespaces(),
+            may_use_threads: level.has_namespaces() && settings.resources.pids.is_none(),
             signals_leak: !landlock::scopes_signals(),
             shares_namespaces: !level.has_namespaces(),
             holds_sockets: !can_copy_descriptors(),

@@ -48,7 +48,11 @@ pub fn protected_names() -> impl Iterator<Item = ProtectedName> {
 pub fn protected_name(path: &Path) -> Option<&'static str> {
     let path = fold(path.as_os_str());
     let mut found = None;
-    for (slash, _) in path.rmatch_indices('/').chain([(usize::MAX, "")]) {
+    for (slash, _) in path
+        .rmatch_indices('/')
+        .chain([(usize::MAX, "")])
+        .take(*MOST_PARTS)
+    {
         let tail = &path[slash.wrapping_add(1)..];
         ROOT.descend(tail, &mut |node, rest| {
             let name = node.name.filter(|name| rest.is_empty() && !name.is_home());
@@ -57,6 +61,14 @@ pub fn protected_name(path: &Path) -> Option<&'static str> {
     }
     found
 }
+
+static MOST_PARTS: LazyLock<usize> = LazyLock::new(|| {
+    let names = protected_names().filter(|name| !name.is_home());
+    names
+        .map(|name| name.path().split('/').count())
+        .max()
+        .unwrap_or(0)
+});
 
 /// Built on first use, so a command that changes nothing does not pay for it.
 pub(super) static ROOT: LazyLock<NameNode> = LazyLock::new(|| {

@@ -199,6 +199,14 @@ impl FilePolicy {
         policy
     }
 
+    /// Whether one of the first `count` layers refuses a change at `path`.
+    pub fn is_beyond(&self, count: usize, path: &Path) -> bool {
+        self.layers
+            .iter()
+            .take(count)
+            .any(|layer| !layer.may_change(path, &|_| false).allowed)
+    }
+
     /// The path whose write grant holds at `path`, if every layer has one.
     pub fn granted_root<'a>(&self, path: &'a Path) -> Option<&'a Path> {
         let depths = self.layers.iter().map(|layer| {

@@ -64,7 +64,7 @@ pub struct Shown {
 }
 
 pub struct Keeper {
-    link: Link,
+    link: std::sync::Arc<Link>,
     pub(super) shown: Vec<Shown>,
     /// Until the guard takes it.
     pub(crate) root: Option<OwnedFd>,
@@ -75,7 +75,7 @@ impl Keeper {
     /// With `has_copies` it returns once those are mounted.
     pub fn new(link: Link, has_copies: bool) -> Result<Self> {
         let mut keeper = Self {
-            link,
+            link: link.into(),
             shown: Vec::new(),
             root: None,
             is_used: false,
@@ -113,6 +113,10 @@ impl Keeper {
                 }
             }
         }
+    }
+
+    pub(crate) fn waker(&self) -> crate::Waker {
+        self.link.clone()
     }
 
     /// Call it when the link is readable.

@@ -247,7 +247,7 @@ impl super::FileState {
             .filter(|_| self.unmasked.is_none())
         {
             let path = crate::procfs::path_to(root.as_fd()).into();
-            self.unmasked = Some((root, path));
+            self.unmasked = Some((root.into(), path));
         }
     }
 }

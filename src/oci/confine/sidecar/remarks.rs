@@ -6,12 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 use config_translator::policy::network::{HostName, NetworkPolicy, UNLISTED};
 use config_translator::settings::Settings;
-use srt_protocol::events::{AuditRecord, Operation, Reporter};
+use srt_protocol::events::{AuditRecord, BEYOND_CEILING, CEILING, Operation, Reporter};
 
 use crate::node::Layers;
-
-const BEYOND_CEILING: &str =
-    "the profile or the cluster's policy does not list it, so only the operator can allow it";
 
 #[derive(Clone, Default)]
 pub struct Remarks(Arc<Mutex<Rules>>);
@@ -31,14 +28,10 @@ impl Remarks {
                 .then(|| NetworkPolicy::new(&layers))
                 .transpose()
         };
-        let is_narrowed = layers.own.is_some() || layers.cluster.is_some();
+
         let rules = Rules {
             audited: of(layers.audited())?,
-            ceiling: of(if is_narrowed {
-                layers.ceilings()
-            } else {
-                Vec::new()
-            })?,
+            ceiling: of(layers.narrowed_ceilings())?,
         };
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = rules;
         Ok(())
@@ -76,7 +69,7 @@ impl Remarks {
                 }
             }
             Some(verdict) if verdict.rule == UNLISTED => {
-                act.rule = ("ceiling".to_owned(), Some(BEYOND_CEILING.to_owned()))
+                act.rule = (CEILING.to_owned(), Some(BEYOND_CEILING.to_owned()))
             }
             _ => {}
         }

@@ -1,0 +1,137 @@
+//! The guard's threads, and the calls that overlap on them.
+
+use integration::{Scene, each_user};
+use serde_json::json;
+
+/// `load` has the guard start its threads. `race` runs each act in a loop, on a thread of its own.
+const PRELUDE: &str = r#"
+import os, threading, time
+def threads(): return len(os.listdir('/proc/1/task'))
+def race(rounds, *acts):
+    def loop(act):
+        for n in range(rounds):
+            try: act(n)
+            except OSError: pass
+    all = [threading.Thread(target=loop, args=[act]) for act in acts]
+    for one in all: one.start()
+    for one in all: one.join()
+def churn(name): return lambda n: (os.mkdir(name), os.rmdir(name))
+def load():
+    for _ in range(100):
+        race(300, churn('one'), churn('two'), churn('three'))
+        if threads() > 1: return
+    raise SystemExit('no threads')
+"#;
+
+fn python(scene: &Scene, script: &str) -> String {
+    scene.write("../race.py", format!("{PRELUDE}{script}"));
+    scene.inside("python3 ../race.py").ok().to_owned()
+}
+
+fn each_user_with_cores(test: impl Fn(&Scene)) {
+    if integration::require(
+        std::thread::available_parallelism().unwrap().get() > 1,
+        "two processors",
+    ) {
+        each_user(test);
+    }
+}
+
+#[test]
+fn threads_come_with_load_and_go_with_it_and_lead_nowhere() {
+    each_user_with_cores(|scene| {
+        let script = r#"
+race(1000, churn('alone')); print(threads())
+load()
+import resource
+def tries(act):
+    try: act(); return 'done'
+    except OSError: return 'refused'
+for _ in range(100):
+    load(); other = max(map(int, os.listdir('/proc/1/task')))
+    results = {tries(lambda: open(f'/proc/{other}/root{os.getcwd()}/planted', 'w')), tries(lambda: resource.prlimit(other, resource.RLIMIT_NOFILE, (3, 3)))}
+    if other > 1 and os.path.exists(f'/proc/1/task/{other}'): break
+print(results, tries(lambda: open(f'/proc/{os.getpid()}/cwd/made', 'w')))
+while threads() > 1: time.sleep(0.05)
+os.mkdir('after')
+"#;
+        assert_eq!(python(scene, script), "1\n{'refused'} done");
+    });
+}
+
+#[test]
+fn each_caller_keeps_its_own_umask() {
+    each_user_with_cores(|scene| {
+        let script = r#"
+load()
+for mask in [0o077, 0o002, 0o027]:
+    if os.fork() == 0:
+        os.umask(mask)
+        for n in range(1000):
+            made = os.fstat(file := os.open(f'{mask}-{n}', os.O_CREAT | os.O_WRONLY, 0o666)); os.close(file)
+            if made.st_mode & 0o777 != 0o666 & ~mask: os._exit(1)
+        os._exit(0)
+print([os.wait()[1] for _ in range(3)])
+"#;
+        assert_eq!(python(scene, script), "[0, 0, 0]");
+    });
+}
+
+#[test]
+fn a_rename_cannot_come_between_a_verdict_and_its_act() {
+    each_user_with_cores(|scene| {
+        scene.set(json!({"filesystem": {"allowWrite": ["."], "denyWrite": ["locke[d]/*.txt"]}}));
+        for act in [
+            "os.close(os.open('a.txt', os.O_CREAT | os.O_WRONLY, dir_fd=folder))",
+            "os.mkdir('a.txt', dir_fd=folder)",
+            "os.link('source', 'a.txt', dst_dir_fd=folder, follow_symlinks=False)",
+        ] {
+            scene.start_over("mkdir free; touch source");
+            let script = format!(
+                r#"
+folder, made = os.open('free', os.O_RDONLY), []
+def plant(n):
+    {act}; made.append(n)
+    (os.rmdir if os.path.isdir(f'/proc/self/fd/{{folder}}/a.txt') else os.unlink)('a.txt', dir_fd=folder)
+def flip(n): os.rename('free', 'locked'); os.rename('locked', 'free')
+load()
+race(1500, plant, flip, churn('one'))
+print(len(made) > 0, os.path.exists('locked/a.txt'))
+"#
+            );
+            assert_eq!(python(scene, &script), "True False", "{act}");
+        }
+    });
+}
+
+#[test]
+fn a_file_that_is_being_made_is_never_one_that_is_linked_from_outside() {
+    each_user_with_cores(|scene| {
+        scene.start_over("echo kept > ../store; ln ../store linked");
+        let script = r#"
+written = []
+def write(n):
+    with open('name', 'w') as file: file.write('changed'); written.append(n)
+    os.unlink('name')
+load()
+race(2000, write, lambda n: (os.link('linked', 'name'), os.unlink('name')), churn('one'))
+print(len(written) > 0)
+"#;
+        assert_eq!(python(scene, script), "True");
+        assert_eq!(scene.outside("cat ../store").ok(), "kept");
+    });
+}
+
+#[test]
+fn two_calls_cannot_complete_a_repository_between_them() {
+    each_user_with_cores(|scene| {
+        let script = r#"
+for n in range(300):
+    os.makedirs(f'{n}/hooks'); open(f'{n}/hooks/post-checkout', 'w').close(); open(f'{n}/HEAD', 'w').close()
+load()
+for n in range(300): race(1, lambda _: os.mkdir(f'{n}/objects'), lambda _: os.mkdir(f'{n}/refs'))
+print({len(os.listdir(str(n))) for n in range(300)})
+"#;
+        assert_eq!(python(scene, script), "{3}");
+    });
+}
