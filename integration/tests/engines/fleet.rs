@@ -16,7 +16,7 @@ fn policy(kind: &str, namespace: &str, name: &str, spec: Value) -> Value {
 
 fn set_ceiling(cluster: &Cluster<'_>, audited: &[&str]) {
     let hosts = ["allowed.test", "absent.test", "*.svc.cluster.local"];
-    let settings = json!({"network": {"allowedDomains": hosts}, "filesystem": {"allowWrite": ["/workspace", "/root"]}});
+    let settings = json!({"network": {"allowedDomains": hosts}, "filesystem": {"allowWrite": ["/workspace", "/root"], "unprotect": [".git/hooks"]}});
     cluster
         .apply(policy(
             "ClusterSandboxPolicy",
