@@ -28,6 +28,10 @@ impl Request<'_> {
         let is_inside = !self.domain.shares_namespaces
             && pid != getpid().as_raw()
             && !self.state.procfs.is_own_thread(pid.to_string().as_ref());
+        // One that does not exist yet could be a thread of the guard's by the time the kernel looks.
+        if is_inside && pid > 0 && kill(Pid::from_raw(pid), None) == Err(nix::errno::Errno::ESRCH) {
+            return Err(Errno::SRCH);
+        }
         if is_own || is_inside {
             Ok(Reply::Resume)
         } else {

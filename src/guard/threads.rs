@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockWriteGuard};
 use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFlags, eventfd};
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::UnshareFlags;
 use srt_sys::seccomp::Notification;
 
@@ -19,11 +20,13 @@ use crate::{Source, State, lock, parked};
 const MAX_THREADS: usize = 8;
 /// The load is taken over this many calls. It is high if the caller changes in an eighth of them.
 const WINDOW: u32 = 256;
+/// More than a workload can make the guard hold, so that no thread takes the last from another's scan.
+const MIN_DESCRIPTORS: u64 = 4 * parked::MAX as u64;
 const IDLE: Duration = Duration::from_millis(200);
 
 /// What the guard's threads have in common.
 pub struct Shared {
-    /// [Plain](Plain) calls read it from the first lookup to the act. All else writes it, and so runs alone.
+    /// [Plain](Plain) calls read it from the first lookup to the reply. All else writes it, and so runs alone.
     state: RwLock<Mutex<State>>,
     /// Has the first thread look at the state again.
     nudge: OnceLock<OwnedFd>,
@@ -114,7 +117,7 @@ impl Shared {
         notification: Notification,
         worker: Option<&Worker>,
     ) -> bool {
-        let reply = worker
+        let is_served = worker
             .filter(|_| !source.can_lose_results())
             .and_then(|worker| {
                 let state = self.state.read().unwrap_or_else(PoisonError::into_inner);
@@ -124,9 +127,9 @@ impl Shared {
                     &notification,
                     (&worker.procfs, &worker.identities),
                 )
+                .map(|reply| source.send(notification.id, reply))
             });
-        if let Some(reply) = reply {
-            source.send(notification.id, reply);
+        if is_served.is_some() {
             return true;
         }
         let mut alone = self.alone();
@@ -165,7 +168,12 @@ impl Shared {
         ) {
             let _ = self.nudge.set(waker);
         }
-        if count == 1 || !state.calls.may_use_threads || self.waker().is_none() {
+        let has_descriptors = getrlimit(Resource::Nofile)
+            .current
+            .is_none_or(|limit| limit >= MIN_DESCRIPTORS);
+        // In an outer `/proc` the threads could not be told from the workload's.
+        let is_safe = state.calls.may_use_threads && has_descriptors && !state.procfs.foreign;
+        if count == 1 || !is_safe || self.waker().is_none() {
             return false;
         }
         for worker in (0..count).filter_map(|_| Worker::new(state)) {

@@ -30,8 +30,11 @@ fn python(scene: &Scene, script: &str) -> String {
 
 fn each_user_with_cores(test: impl Fn(&Scene)) {
     if integration::require(
-        std::thread::available_parallelism().unwrap().get() > 1,
-        "two processors",
+        std::thread::available_parallelism().unwrap().get() > 1
+            && rustix::process::getrlimit(rustix::process::Resource::Nofile)
+                .maximum
+                .is_none_or(|count| count >= 16_384),
+        "two processors and 16,384 descriptors",
     ) {
         each_user(test);
     }
@@ -119,6 +122,22 @@ print(len(written) > 0)
 "#;
         assert_eq!(python(scene, script), "True");
         assert_eq!(scene.outside("cat ../store").ok(), "kept");
+    });
+}
+
+#[test]
+fn a_link_and_a_removal_cannot_make_an_outside_file_the_sandboxs_own() {
+    each_user_with_cores(|scene| {
+        scene.start_over("mkdir ../store; cd ../store; for n in $(seq 0 399); do echo kept > $n; done; cp -al . $OLDPWD");
+        let script = r#"
+load()
+for n in range(400): race(1, lambda _: os.link(str(n), f'{n}.new'), lambda _: os.unlink(str(n)))
+linked = [name for name in os.listdir() if name.endswith('.new')]
+for name in linked: open(name, 'a').write('changed')
+print(len(linked) > 0)
+"#;
+        assert_eq!(python(scene, script), "True");
+        assert_eq!(scene.outside("cat ../store/* | uniq").ok(), "kept");
     });
 }
 

@@ -57,10 +57,7 @@ impl Request<'_> {
         {
             let own = &mut self.state.files.links.own;
             if own.len() < MAX_REMEMBERED || own.contains_key(&id) {
-                // Another call may have removed one meanwhile.
-                let names = fstat(&source.fd)
-                    .map_or(0, |now| name_count(&now))
-                    .min(count + 1);
+                let names = count + 1;
                 own.insert(id, Own { names, domain });
             }
         }

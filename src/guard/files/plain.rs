@@ -6,7 +6,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use config_translator::policy::files::{Change, fold, is_kernels, protected_name};
 use config_translator::policy::git::{COMPLETING, is_dot_git};
@@ -22,10 +22,16 @@ use crate::caller::Caller;
 use crate::calls::{At, Call};
 use crate::domain::Watch;
 use crate::identity::{Identities, Identity};
-use crate::lookup::{Entry, FOLDER, Object, is_plain_and_absolute, kind, split};
+use crate::lookup::{Entry, FOLDER, Object, is_plain_and_absolute, kind, same_file, split};
 use crate::procfs::{HANDLE, Procfs, Status};
 use crate::request::{DONE, Reply, Request};
 use crate::{Source, State, lock};
+
+/// Held while a file gains or loses a name, so that its names are counted in order.
+fn lock_names(inode: u64) -> MutexGuard<'static, ()> {
+    static STRIPES: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
+    lock(&STRIPES[usize::from(inode.to_le_bytes()[0])])
+}
 
 /// One such call.
 pub struct Plain<'a> {
@@ -190,11 +196,15 @@ impl<'a> Plain<'a> {
     }
 
     fn link(&mut self, from: At, to: At) -> Option<Result<Reply>> {
-        let source = self
-            .entry(from)?
-            .into_object()
+        let from = self.entry(from).filter(|from| !from.slash)?;
+        let mut source = Request::object_at(&from)
             .ok()
             .filter(|source| kind(&source.status) == FileType::RegularFile)?;
+        let _names = lock_names(source.status.st_ino);
+        source.status = from
+            .status()
+            .ok()?
+            .filter(|now| same_file(now, &source.status))?;
         let (path, to) = (
             source.path.as_deref()?,
             self.entry(to).filter(|to| !to.slash)?,
@@ -240,7 +250,10 @@ impl<'a> Plain<'a> {
             .contains(flags)
             .then(|| self.entry(at))?
             .filter(|entry| !entry.slash)?;
-        let id = file_id(entry.folder.as_fd(), entry.name.as_ref()).ok()?;
+        let bearer = || file_id(entry.folder.as_fd(), entry.name.as_ref()).ok();
+        let id = bearer()?;
+        let _names = lock_names(id.2);
+        bearer().filter(|now| *now == id)?;
         self.permit(&entry, Change::Remove)?;
         self.confirm()?;
         let removed = unlinkat(&entry.folder, &entry.name, flags);
