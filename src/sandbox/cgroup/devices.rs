@@ -54,12 +54,19 @@ fn read(entry: &LinuxDeviceCgroup) -> Result<Rule> {
             .transpose()
     };
     let mut access = 0;
-    // The kernel reads no more than three.
-    for letter in entry.access().as_deref().unwrap_or("rwm").chars().take(3) {
+    for letter in entry.access().as_deref().unwrap_or("rwm").chars() {
         let known = ACCESS.iter().find(|(known, _)| *known == letter);
-        access |= known
-            .with_context(|| format!("{letter:?} is not one of r, w and m"))?
-            .1;
+        access |= match known {
+            // runc takes it. Here it can only deny more.
+            None if letter == 'a' && !entry.allow() => {
+                ACCESS.iter().fold(0, |all, (_, bit)| all | bit)
+            }
+            known => {
+                known
+                    .with_context(|| format!("{letter:?} is not one of r, w and m"))?
+                    .1
+            }
+        };
     }
     let kind = match entry.typ().unwrap_or(LinuxDeviceType::A) {
         LinuxDeviceType::A => None,

@@ -104,12 +104,12 @@ impl Cgroup {
         };
         ensure!(
             cgroup.processes().is_empty(),
-            "the cgroup {} is not empty: another container uses it",
+            "the container's cgroup is not empty: another container uses {}",
             path.display()
         );
         ensure!(
             !cgroup.is_frozen(),
-            "the cgroup {} is frozen",
+            "found the container's cgroup unexpectedly frozen: thaw {}",
             path.display()
         );
         Ok(cgroup)
