@@ -15,15 +15,12 @@ use config_translator::policy::files::{FilePolicy, resolve};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use srt_protocol::control::{Access, Grant, Registry, Request};
-use srt_protocol::events::inert;
 use srt_workspace::RunFolder;
-use srt_workspace::history::History;
 
 pub const SOCKET: &str = "browser";
 const MAX_URL: u64 = 8192;
 /// In one run, so that a workload cannot bury the user in windows.
 const MAX_OPENED: usize = 8;
-const MAX_NAMED: usize = 5;
 
 pub struct Companion(Child);
 
@@ -54,16 +51,13 @@ impl Companion {
             .stdin(Stdio::piped())
             .stdout(OwnedFd::from(listener));
         let mut child = command.spawn().context("cannot start srt again")?;
-        let runs = History::find(project)
-            .ok()
-            .flatten()
-            .and_then(|history| history.runs().ok());
+
         let brief = Brief {
             folder: folder.path().to_owned(),
             login_urls: login_urls.to_vec(),
             browser,
             project: (!is_quiet && project.to_str().is_some()).then(|| project.to_owned()),
-            last_run: runs.iter().flatten().map(|run| run.id).max().unwrap_or(0),
+            last_run: super::changes::last_run(project),
         };
         writeln!(
             child.stdin.as_mut().context("no pipe")?,
@@ -119,9 +113,9 @@ pub fn main() -> Result<()> {
     let _ = std::fs::remove_dir_all(brief.folder);
     // The terminal may stop a process in the background that writes to it.
     let _ = nix::sys::signal::SigSet::from(nix::sys::signal::Signal::SIGTTOU).thread_block();
-    brief
-        .project
-        .map_or(Ok(()), |project| tell_changes(&project, brief.last_run))
+    brief.project.map_or(Ok(()), |project| {
+        super::changes::tell(&project, brief.last_run)
+    })
 }
 
 /// The host's browser, and a PATH for it, with nothing in either that the sandbox can write.
@@ -255,42 +249,4 @@ fn publish(sandbox: u32, port: &str) -> Result<()> {
         .context("the sandbox has no control socket")?
         .call(&Request::Grant(grant))
         .map(drop)?)
-}
-
-fn tell_changes(project: &Path, last_run: u64) -> Result<()> {
-    let Some(history) = History::find(project)? else {
-        return Ok(());
-    };
-    let Some(run) = history
-        .runs()?
-        .into_iter()
-        .filter(|run| run.id > last_run)
-        .min_by_key(|run| run.id)
-    else {
-        return Ok(());
-    };
-    let files = if run.files == 0 {
-        Vec::new()
-    } else {
-        history.diff(Some(run.id), None)?.files
-    };
-    let mut names = Vec::from_iter(
-        files
-            .iter()
-            .filter(|file| !file.path.starts_with(".git"))
-            .map(|file| inert(&format!("{:.100}", file.path.display().to_string()))),
-    );
-    let more = names.split_off(names.len().min(MAX_NAMED)).len();
-    names.extend((more > 0).then(|| format!("and {more} more")));
-    match (run.files, run.id) {
-        (0, _) => eprintln!("srt: no file has changed"),
-        (_, id) if names.is_empty() => eprintln!(
-            "srt: only git's own files have changed; `srt-runtime undo {id}` takes that back"
-        ),
-        (_, id) => eprintln!(
-            "srt: changed: {}; see `srt-runtime diff {id}`, and take it back with `srt-runtime undo {id}`",
-            names.join(", ")
-        ),
-    }
-    Ok(())
 }

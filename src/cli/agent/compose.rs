@@ -143,7 +143,7 @@ fn starting_settings(
         .credentials
         .files
         .retain(|file| !is_own(&file.path) && masks.iter().all(|own| own.path != file.path));
-    start.record &= !user.enable_weaker_nested_sandbox;
+    start.record &= cfg!(target_os = "linux") && !user.enable_weaker_nested_sandbox;
     let in_use = user
         .credentials
         .env_vars

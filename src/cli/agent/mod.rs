@@ -1,5 +1,18 @@
 //! `srt --agent`: a whole coding agent, under settings that suit it.
 
+#[cfg(target_os = "linux")]
+mod changes;
+/// Seatbelt records nothing.
+#[cfg(not(target_os = "linux"))]
+mod changes {
+    pub fn last_run(_: &std::path::Path) -> u64 {
+        0
+    }
+
+    pub fn tell(_: &std::path::Path, _: u64) -> anyhow::Result<()> {
+        Ok(())
+    }
+}
 mod companion;
 mod compose;
 mod profile;

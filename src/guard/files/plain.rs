@@ -4,7 +4,9 @@
 //! No verdict on one of these depends on another, so only judging takes the lock. They follow no symlink and
 //! report nothing. Whatever is not allowed outright is passed over, and then served alone.
 
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
@@ -103,34 +105,26 @@ impl<'a> Plain<'a> {
         self.identities.assume(&identity).ok()?;
         let text = self.caller.read_path(at.path).ok()?;
         let (above, name, slash) = split(&text);
-        if matches!(name, b"." | b"..") || is_kernels(Path::new(&*String::from_utf8_lossy(&text))) {
+        if matches!(name, b"." | b"..") || is_kernels(OsStr::from_bytes(&text).as_ref()) {
             return None;
         }
-        let beneath = |start| {
-            openat2(
-                start,
+        let start = (!text.starts_with(b"/"))
+            .then(|| self.procfs.start(self.caller, at.fd))
+            .transpose()
+            .ok()?;
+        let folder = match above {
+            b"" => start?,
+            _ => openat2(
+                start.as_ref().map_or(CWD, AsFd::as_fd),
                 above,
                 FOLDER,
                 Mode::empty(),
                 ResolveFlags::NO_SYMLINKS,
             )
+            .ok()?,
         };
-        let folder = match above.first() {
-            Some(b'/') => beneath(CWD),
-            Some(_) => self.procfs.start(self.caller, at.fd).and_then(|start| {
-                openat2(
-                    start,
-                    above,
-                    FOLDER,
-                    Mode::empty(),
-                    ResolveFlags::NO_SYMLINKS,
-                )
-            }),
-            None => self.procfs.start(self.caller, at.fd),
-        };
-        let folder = folder.ok()?;
         let path = match is_plain_and_absolute(above) {
-            true => <std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(above).into(),
+            true => OsStr::from_bytes(above).into(),
             false => self.procfs.name_of(folder.as_fd()).ok()?,
         };
         Some(Entry::new(folder, path, name, slash)).filter(|entry| {
