@@ -122,20 +122,28 @@ pub const fn low(argument: u64) -> u32 {
 impl Call {
     /// The addresses of its paths.
     pub fn paths(self) -> impl Iterator<Item = u64> {
-        let paths = match self {
+        let target = match self {
+            Self::Symlink { target, .. } => Some(target),
+            _ => None,
+        };
+        self.files().map(|at| at.path).chain(target)
+    }
+
+    /// The files that it names. One that it gives by descriptor has no path.
+    pub fn files(self) -> impl Iterator<Item = At> {
+        let files = match self {
             Self::Open { at, .. }
             | Self::OpenHow { at, .. }
             | Self::MakeFolder { at, .. }
             | Self::MakeNode { at, .. }
             | Self::Remove { at, .. }
-            | Self::Change(Subject::Path(at, _), _) => [Some(at.path), None],
-            Self::Symlink { target, at } => [target, at.path].map(Some),
-            Self::Link { from, to, .. } | Self::Rename { from, to, .. } => {
-                [from.path, to.path].map(Some)
-            }
+            | Self::Symlink { at, .. }
+            | Self::Change(Subject::Path(at, _), _) => [Some(at), None],
+            Self::Change(Subject::Descriptor(fd), _) => [Some(At { fd, path: 0 }), None],
+            Self::Link { from, to, .. } | Self::Rename { from, to, .. } => [from, to].map(Some),
             _ => [None; 2],
         };
-        paths.into_iter().flatten()
+        files.into_iter().flatten()
     }
 
     pub fn decode(number: i32, arguments: [u64; 6]) -> Option<Self> {

@@ -49,6 +49,8 @@ pub struct Calls {
     pub sole_ids: Option<[u32; 2]>,
     /// The guard may start threads, which would count against a limit on processes.
     pub may_use_threads: bool,
+    /// Each command starts with the guard's user and groups.
+    pub starts_as_one_user: bool,
     /// How many layers are the operator's, where others narrow them.
     pub ceilings: usize,
     /// The workload may make user namespaces.

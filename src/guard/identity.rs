@@ -5,11 +5,13 @@ use std::cell::{Cell, RefCell};
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustix::fs::Mode;
 use rustix::io::{Errno, Result};
+use rustix::process::{getgid, getuid};
 use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_thread_groups,
     set_thread_res_gid, set_thread_res_uid,
 };
 
+use super::caller::Caller;
 use super::procfs::Status;
 
 /// What the guard has beyond its workload's capabilities: the first to read the arguments of a
@@ -53,10 +55,12 @@ thread_local! {
 pub struct Identities {
     own: Identity,
     permitted: CapabilitySet,
+    /// Every caller has our user and groups, and cannot get others.
+    has_one_user: bool,
 }
 
 impl Identities {
-    pub fn own() -> Self {
+    pub fn own(starts_as_one_user: bool) -> Self {
         let permitted = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.permitted);
         let groups = rustix::process::getgroups().unwrap_or_default();
         let own = Identity {
@@ -66,7 +70,14 @@ impl Identities {
             capabilities: permitted.bits(),
         };
         ASSUMED.set(Some(own.clone()));
-        Self { own, permitted }
+        let has_one_user = starts_as_one_user
+            && !permitted.intersects(CapabilitySet::SETUID | CapabilitySet::SETGID)
+            && (getuid().as_raw(), getgid().as_raw()) == (own.user[0], own.group[0]);
+        Self {
+            own,
+            permitted,
+            has_one_user,
+        }
     }
 
     /// Whether callers can differ at all. With no capability there is only one user to be.
@@ -74,12 +85,17 @@ impl Identities {
         !self.permitted.difference(GUARDS_OWN).is_empty()
     }
 
-    /// The one identity that every caller has, if they cannot differ.
-    pub fn plain(&self) -> Identity {
-        Identity {
-            capabilities: 0,
+    /// The caller's identity, if it can be had without its status in `/proc`, which is slow to read.
+    pub fn without_status(&self, caller: Caller) -> Option<Identity> {
+        let capabilities = match self.vary() {
+            false => 0,
+            true if self.has_one_user => capabilities(Some(caller.thread)).ok()?.effective.bits(),
+            true => return None,
+        };
+        Some(Identity {
+            capabilities,
             ..self.own.clone()
-        }
+        })
     }
 
     pub fn assumed(&self) -> Option<Identity> {

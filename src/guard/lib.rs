@@ -1,8 +1,8 @@
 //! The guard: it judges each call that could change a file or open a connection, and performs the
 //! allowed ones itself.
 //!
-//! A call runs alone, so nothing that the workload does can come between a verdict and its act. Only the
-//! plain calls of `files/plain.rs` overlap. A call that would block is parked and tried again.
+//! Nothing that the workload does can come between a verdict and its act: `order.rs` says which calls
+//! overlap. A call that would block is parked and tried again.
 
 #![cfg(target_os = "linux")]
 
@@ -14,6 +14,7 @@ mod filter;
 mod identity;
 mod lookup;
 pub mod nested;
+mod order;
 mod parked;
 mod processes;
 mod procfs;
@@ -21,9 +22,11 @@ mod replies;
 mod request;
 pub mod sockets;
 mod threads;
+mod worker;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use config_translator::policy::files::{FilePolicy, PathChange};
@@ -37,20 +40,19 @@ use nested::Nest;
 use parked::Parked;
 use procfs::Procfs;
 use replies::Source;
-use request::{Request, Word};
+use request::Word;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use srt_protocol::relay::ToGuard;
-use threads::{Shared, Worker};
+use threads::Shared;
+use worker::Worker;
 
 /// Serves the notifications of any number of filters.
 pub struct Guard {
     listeners: Vec<Arc<Source>>,
-    /// The one that other threads were last given.
-    handed_over: Option<Arc<Source>>,
     shared: Arc<Shared>,
     /// Made for the first call.
-    worker: std::cell::OnceCell<Option<Worker>>,
+    worker: Option<Worker>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -60,6 +62,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// What outlives one call.
 struct State {
     parked: Vec<Parked>,
+    acts: order::Acts,
     calls: Calls,
     procfs: Procfs,
     identities: Identities,
@@ -79,9 +82,10 @@ impl Guard {
     pub fn new(setup: Setup, calls: Calls) -> Result<Self> {
         let state = State {
             parked: Vec::new(),
+            acts: order::Acts::default(),
             calls,
             procfs: Procfs::open().context("opening /proc for the guard")?,
-            identities: Identities::own(),
+            identities: Identities::own(calls.starts_as_one_user),
             nest: Nest::new(Domain::new(setup, calls.shares_namespaces)),
             files: files::FileState::new(),
             sockets: sockets::SocketState::default(),
@@ -91,9 +95,8 @@ impl Guard {
         };
         Ok(Self {
             listeners: Vec::new(),
-            handed_over: None,
             shared: Arc::new(Shared::new(state)),
-            worker: std::cell::OnceCell::new(),
+            worker: None,
         })
     }
 
@@ -105,13 +108,9 @@ impl Guard {
 
     /// Takes the owner's answer to a question, and judges its call again.
     pub fn answer(&mut self, id: u64, is_allowed: bool) {
-        let mut alone = self.shared.alone();
-        let state = alone.state();
-        let Some((source, mut asking)) = state
-            .parked
-            .iter_mut()
-            .find_map(|parked| parked.take_asking(id))
-        else {
+        let order = &self.shared.order;
+        let taken = (order.state().parked.iter_mut()).find_map(|parked| parked.take_asking(id));
+        let Some((source, mut asking)) = taken else {
             return;
         };
         asking.approved.extend(is_allowed.then_some(asking.path));
@@ -119,41 +118,36 @@ impl Guard {
             approved: asking.approved,
             is_refused: !is_allowed,
         };
-        let parked = Request::serve(&source, asking.notification, word, state, true);
-        state.parked.extend(parked);
-        state.identities.restore();
+        Worker::serve_alone(&self.shared, &source, asking.notification, &word);
+        order.state().identities.restore();
     }
 
     /// Reports each allowed change that `files` would refuse. Call it before serving.
     pub fn audit(&mut self, files: FilePolicy) {
-        self.shared.alone().state().audited = Some(files);
+        self.shared.order.state().audited = Some(files);
     }
 
     /// Keeps the old state of what changes. Call it before serving.
     pub fn record(&mut self, recording: Recording) {
-        self.shared.alone().state().recording = Some(recording);
+        self.shared.order.state().recording = Some(recording);
     }
 
     /// Runs `act`, if there is a recording.
     pub fn with_recording<T>(&mut self, act: impl FnOnce(&mut Recording) -> T) -> Option<T> {
-        self.shared.alone().state().recording.as_mut().map(act)
+        self.shared.order.state().recording.as_mut().map(act)
     }
 
     /// No thread serves a call after this.
     pub fn finish(&mut self) -> (Option<Recording>, Option<held::Keeper>) {
-        let mut alone = self.shared.alone();
-        let rest = (
-            alone.state().recording.take(),
-            alone.state().files.keeper.take(),
-        );
-        std::mem::forget(alone);
+        let mut state = self.shared.order.alone();
+        let rest = (state.recording.take(), state.files.keeper.take());
+        std::mem::forget(state);
         rest
     }
 
     /// Applies a grant or a revocation. The first `ceiling` layers are not widened.
     pub fn change(&mut self, change: &PathChange, ceiling: usize) -> Result<PathChange> {
-        let mut alone = self.shared.alone();
-        let state = alone.state();
+        let mut state = self.shared.order.alone();
         let change = state
             .nest
             .change(change, ceiling)
@@ -166,16 +160,15 @@ impl Guard {
     /// Serves until one of `wake` is readable or closed. It fails if the proxy is gone.
     pub fn serve(&mut self, wake: &[BorrowedFd<'_>]) -> Result<()> {
         loop {
-            self.handed_over.take_if(|_| !self.shared.is_busy());
-            let is_ours = |source: &&Arc<Source>| {
-                self.handed_over
-                    .as_ref()
-                    .is_none_or(|other| !Arc::ptr_eq(source, other))
-            };
-            let sources = Vec::from_iter(self.listeners.iter().filter(is_ours).cloned());
-            let (domains, others, patience) = self.shared.alone().state().awaited();
+            let unserved = (self.listeners.iter()).filter(|source| !source.pool.is_serving());
+            let sources =
+                Vec::from_iter(unserved.map(|source| (Arc::clone(source), source.pool.running())));
+            // Their threads may come to be held up.
+            let check =
+                (sources.len() < self.listeners.len()).then(|| Instant::now() + order::SLOW);
+            let (domains, others, patience) = self.shared.order.state().awaited(check);
             let all = (wake.iter().copied())
-                .chain(sources.iter().map(|source| source.listener.as_fd()))
+                .chain(sources.iter().map(|(source, _)| source.listener.as_fd()))
                 .chain(domains.iter().map(|domain| domain.proxy.as_fd()))
                 .chain(others.iter().map(|other| other.as_fd()))
                 .chain(self.shared.waker().map(AsFd::as_fd));
@@ -194,13 +187,12 @@ impl Guard {
                 self.shared
                     .waker()
                     .inspect(|waker| _ = rustix::io::read(waker, &mut [0; 8]));
-                self.shared.alone().state().take_news()?;
+                self.shared.order.alone().take_news()?;
             }
-            for (source, events) in sources.iter().zip(notified) {
-                self.take_call(source, *events);
+            for ((source, threads), events) in sources.iter().zip(notified) {
+                self.take_call(source, *threads, *events)?;
             }
-            let mut alone = self.shared.alone();
-            let state = alone.state();
+            let state = &mut *self.shared.order.state();
             for (domain, _) in domains
                 .iter()
                 .zip(addressed)
@@ -219,19 +211,23 @@ impl Guard {
         }
     }
 
-    fn take_call(&mut self, source: &Arc<Source>, events: PollFlags) {
+    /// `source` had so many `threads` before it was polled.
+    fn take_call(&mut self, source: &Arc<Source>, threads: usize, events: PollFlags) -> Result<()> {
         if events.contains(PollFlags::IN) {
-            let worker = self
-                .worker
-                .get_or_init(|| Worker::new(self.shared.alone().state()));
-            if self.shared.take_call(source, worker.as_ref()) {
-                self.handed_over = Some(Arc::clone(source));
+            let worker = match &mut self.worker {
+                Some(worker) => worker,
+                none => none.insert(Worker::new(&self.shared.order.state())?),
+            };
+            match threads {
+                0 => self.shared.take_call(source, worker),
+                _ => self.shared.relieve(source, worker),
             }
         } else if !events.is_empty() {
             self.listeners.retain(|other| !Arc::ptr_eq(source, other));
-            self.shared.alone().state().identities.restore();
+            self.shared.order.state().identities.restore();
             self.with_recording(|recording| recording.note_gone(source.command));
         }
+        Ok(())
     }
 }
 
@@ -242,6 +238,7 @@ impl State {
     /// The sandboxes whose proxies may speak, what else may, and how long the guard may sleep.
     fn awaited(
         &self,
+        check: Option<Instant>,
     ) -> (
         Vec<Arc<Domain>>,
         Vec<Waker>,
@@ -254,7 +251,14 @@ impl State {
         (
             self.nest.iter().cloned().collect(),
             others.collect(),
-            parked::patience(&self.parked, recording.and_then(Recording::due)),
+            parked::patience(
+                &self.parked,
+                recording
+                    .and_then(Recording::due)
+                    .into_iter()
+                    .chain(check)
+                    .min(),
+            ),
         )
     }
 

@@ -29,6 +29,8 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(32);
 const RESTART: Errno = Errno::from_raw_os_error(512);
 
 pub enum Wait {
+    /// For the guard's state to be let go.
+    Act(Box<dyn FnOnce() -> Result<Reply> + Send>),
     /// For a FIFO's reader.
     Open(Opening),
     /// For room in a listener's backlog.
@@ -85,6 +87,18 @@ impl Parked {
             pause,
             due: Instant::now() + pause,
         }
+    }
+
+    pub fn is_act(&self) -> bool {
+        matches!(self.wait, Some(Wait::Act(_)))
+    }
+
+    /// Performs its act, on the thread that judged it. Gives the call back if it has to wait.
+    pub fn act(mut self) -> Option<Self> {
+        if let Some(Wait::Act(act)) = self.wait.take_if(|wait| matches!(wait, Wait::Act(_))) {
+            self.wait = self.source.send(self.id, act());
+        }
+        self.wait.is_some().then_some(self)
     }
 
     /// Takes the proxy's answer, if it is to this call.
@@ -147,6 +161,7 @@ impl Parked {
             .identities
             .assume(self.identity.as_ref().ok_or(Errno::ACCESS)?)?;
         let reply = match wait {
+            Wait::Act(act) => act()?,
             Wait::Open(opening) => opening.attempt()?,
             Wait::Connect(connecting) => connecting.attempt()?,
             Wait::Dial(_) | Wait::Answer(_) => Reply::Later(wait),

@@ -23,7 +23,7 @@ pub struct Source {
     pub listener: Listener,
     /// The spawned command that the tree began with, or 0.
     pub command: u32,
-    pub load: Mutex<crate::threads::Load>,
+    pub pool: crate::threads::Pool,
     /// Each thread's latest call, where a result can be lost.
     latest: Option<Mutex<HashMap<u32, Latest>>>,
 }
@@ -40,7 +40,7 @@ impl Source {
         Self {
             listener: Listener::new(listener),
             command,
-            load: Mutex::default(),
+            pool: Default::default(),
             latest: (!srt_sys::filter::waits_through_signals()).then(Mutex::default),
         }
     }

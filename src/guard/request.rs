@@ -90,6 +90,18 @@ pub struct Request<'a> {
     pub is_silent: bool,
     /// The path that was last judged lies at or in a protected name below the top.
     pub is_in_protected_name: bool,
+    /// It has to be served afresh after the slow acts.
+    pub is_behind: bool,
+    /// Its act may follow once the state has been let go.
+    may_defer: bool,
+}
+
+/// What has become of a call.
+pub enum Outcome {
+    Ended,
+    Parked(Parked),
+    /// Nothing, since it could race a slow act.
+    Behind,
 }
 
 /// What the owner has said of one call.
@@ -121,6 +133,8 @@ impl<'a> Request<'a> {
             is_holding: false,
             is_silent: false,
             is_in_protected_name: false,
+            is_behind: false,
+            may_defer: false,
             touched: Vec::new(),
             has_written: false,
             given: 0,
@@ -131,10 +145,10 @@ impl<'a> Request<'a> {
     pub(crate) fn serve(
         source: &Arc<Source>,
         notification: Notification,
-        word: Word,
+        word: &Word,
         state: &mut State,
         has_room: bool,
-    ) -> Option<Parked> {
+    ) -> Outcome {
         let (id, listener) = (notification.id, &source.listener);
         let identified = state.procfs.caller(notification.thread).and_then(|caller| {
             let request = Request::new(source, id, caller, state)?;
@@ -143,17 +157,26 @@ impl<'a> Request<'a> {
                 Call::decode(notification.number, notification.args).ok_or(Errno::NOSYS)?,
             ))
         });
-        let (mut request, call) = identified
-            .map_err(|errno| listener.answer(id, Err(errno)))
-            .ok()?;
+        let Ok((mut request, call)) = identified.map_err(|errno| listener.answer(id, Err(errno)))
+        else {
+            return Outcome::Ended;
+        };
+        // Such a file is one that git reads.
+        if matches!(call, Call::Mediated(..)) && !request.state.acts.under_way.is_empty() {
+            return Outcome::Behind;
+        }
         if let Some(lost) = source.begin(&notification, request.caller, call) {
             source.send(id, Ok(lost));
-            return None;
+            return Outcome::Ended;
         }
-        (request.approved, request.may_ask) = (word.approved, has_room && !word.is_refused);
+        (request.approved, request.may_ask) = (word.approved.clone(), has_room && !word.is_refused);
+        request.may_defer = has_room && request.state.recording.is_none();
         let mut reply = request
             .perform(call)
             .or_else(|errno| request.perform_held(call, errno));
+        if request.is_behind {
+            return Outcome::Behind;
+        }
         request.note_results(&reply);
         if let Some(question) = request.question.take().filter(|_| reply.is_err()) {
             let approved = std::mem::take(&mut request.approved);
@@ -161,9 +184,26 @@ impl<'a> Request<'a> {
                 .ask_owner(question, notification, approved)
                 .map(Reply::Later);
         }
-        match source.send(id, reply)? {
-            wait if has_room => Some(Parked::new(Arc::clone(source), &request, wait)),
-            _ => source.send(id, Err(Errno::AGAIN)).and(None),
+        match source.send(id, reply) {
+            Some(wait) if has_room => {
+                return Outcome::Parked(Parked::new(Arc::clone(source), &request, wait));
+            }
+            Some(_) => drop(source.send(id, Err(Errno::AGAIN))),
+            None => {}
+        }
+        Outcome::Ended
+    }
+
+    /// Ends the call with an `act` on a file that the guard holds. Nothing that happens to the file's name
+    /// bears on that, so other calls need not wait for it.
+    pub fn finish_with(
+        &self,
+        act: impl FnOnce() -> Result<Reply> + Send + 'static,
+    ) -> Result<Reply> {
+        self.confirm()?;
+        match self.may_defer && !self.has_written && !self.is_holding {
+            true => Ok(Reply::Later(Wait::Act(Box::new(act)))),
+            false => act(),
         }
     }
 
@@ -228,10 +268,10 @@ impl<'a> Request<'a> {
     }
 
     fn identity(&mut self) -> Result<Identity> {
-        if !self.state.identities.vary() {
-            return Ok(self.state.identities.plain());
-        }
-        let mut identity = Identity::of(self.status()?)?;
+        let mut identity = match self.state.identities.without_status(self.caller) {
+            Some(identity) => identity,
+            None => Identity::of(self.status()?)?,
+        };
         // Capabilities held in a user namespace of its own are worth nothing here.
         if identity.capabilities != 0 && self.state.calls.user_namespaces {
             let theirs = fstat(self.state.procfs.entry(self.caller, "ns/user", HANDLE)?)?;
@@ -262,7 +302,7 @@ impl<'a> Request<'a> {
     /// Comes before every act. All that was read under the caller's thread id was the caller's
     /// only if it still waits.
     pub fn confirm(&self) -> Result<()> {
-        if self.listener.is_waiting(self.id) {
+        if !self.is_behind && self.listener.is_waiting(self.id) {
             Ok(())
         } else {
             Err(Errno::SRCH)

@@ -1,9 +1,12 @@
 //! Links and renames between two mounts, which the host has on one filesystem or which lead out of
 //! the temporary space. The kernel would refuse both with `EXDEV`.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use config_translator::policy::{PRIVATE_TEMP, TMP};
 use rustix::fs::{
@@ -15,6 +18,7 @@ use srt_sys::copy::{Content, fill};
 use srt_sys::seccomp::AddFdOptions;
 
 use super::copy::{draft_name, open_source};
+use super::{FileId, file_id};
 use crate::lookup::{Entry, FOLDER, Object, kind, names, same_file};
 use crate::procfs::{HANDLE, path_to};
 use crate::request::Request;
@@ -38,16 +42,38 @@ pub(super) fn beneath(root: &OwnedFd, path: &Path, flags: OFlags) -> Result<Owne
 }
 
 /// The same, if that is the file whose status is `held`.
-pub(super) fn same_on_host(
-    root: &OwnedFd,
-    held: &Stat,
-    path: &Path,
-    flags: OFlags,
-) -> Result<OwnedFd> {
+fn same_on_host(root: &OwnedFd, held: &Stat, path: &Path, flags: OFlags) -> Result<OwnedFd> {
     let found = beneath(root, path, flags).map_err(|_| Errno::XDEV)?;
     same_file(&fstat(&found)?, held)
         .then_some(found)
         .ok_or(Errno::XDEV)
+}
+
+/// The folders that one thread last linked from and to, in the guard's own copy of the host's mounts. A
+/// descriptor keeps its inode's number from being used again, so none goes out of date.
+#[derive(Default)]
+pub struct HostFolders(RefCell<VecDeque<(FileId, Arc<OwnedFd>)>>);
+
+impl HostFolders {
+    const MAX: usize = 16;
+
+    /// The folder `id`. If it is not at hand, `place` gives that copy's root and its path there.
+    pub(super) fn get(
+        &self,
+        id: FileId,
+        place: impl FnOnce() -> Option<(Arc<OwnedFd>, PathBuf)>,
+    ) -> Option<Arc<OwnedFd>> {
+        let mut kept = self.0.borrow_mut();
+        if let Some((_, folder)) = kept.iter().find(|(own, _)| *own == id) {
+            return Some(Arc::clone(folder));
+        }
+        let (root, path) = place()?;
+        let folder = beneath(&root, &path, FOLDER).ok();
+        let folder = folder.filter(|folder| file_id(folder.as_fd(), "".as_ref()) == Ok(id))?;
+        kept.truncate(Self::MAX - 1);
+        kept.push_front((id, folder.into()));
+        Some(Arc::clone(&kept[0].1))
+    }
 }
 
 /// The inode that a line of `/proc/PID/maps` shares, if it is in the temporary space.

@@ -98,55 +98,45 @@ impl Request<'_> {
         }) {
             self.keep(path, Keep::State)?;
         }
-        self.set_attribute(&object, attribute, name, &value)
+        self.set_attribute(object, attribute, name, value)
     }
 
     pub(super) fn set_attribute(
         &self,
-        object: &Object,
+        object: Object,
         attribute: Attribute,
         name: Vec<u8>,
-        value: &[u8],
+        value: Vec<u8>,
     ) -> Result<Reply> {
-        let path = path_to(object.fd.as_fd());
-        match attribute {
-            Attribute::Mode(mode) => self
-                .confirm()
-                .and_then(|()| chmod(path, Mode::from_raw_mode(mode))),
-            Attribute::Owner(user, group) => {
-                let given = |id: u32| Some(id).filter(|id| *id != u32::MAX);
-                let (user, group) = (
-                    given(user).map(Uid::from_raw),
-                    given(group).map(Gid::from_raw),
-                );
-                self.confirm()?;
-                // An ordinary user's namespace knows no other owner. Outside there would be one,
-                // and no right to give it the file.
-                chownat(&object.fd, "", user, group, AtFlags::EMPTY_PATH).map_err(|errno| {
-                    if errno == Errno::INVAL && !self.state.identities.vary() {
-                        Errno::PERM
-                    } else {
-                        errno
+        let has_one_user = !self.state.identities.vary();
+        self.finish_with(move || {
+            let path = path_to(object.fd.as_fd());
+            match attribute {
+                Attribute::Mode(mode) => chmod(path, Mode::from_raw_mode(mode)),
+                Attribute::Owner(user, group) => {
+                    let given = |id: u32| Some(id).filter(|id| *id != u32::MAX);
+                    let (user, group) = (
+                        given(user).map(Uid::from_raw),
+                        given(group).map(Gid::from_raw),
+                    );
+                    match chownat(&object.fd, "", user, group, AtFlags::EMPTY_PATH) {
+                        // An ordinary user's namespace knows no other owner. Outside there would be one,
+                        // and no right to give it the file.
+                        Err(Errno::INVAL) if has_one_user => Err(Errno::PERM),
+                        done => done,
                     }
-                })
+                }
+                Attribute::Length(length) => {
+                    let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+                    rustix::fs::ftruncate(rustix::fs::open(path, flags, Mode::empty())?, length)
+                }
+                Attribute::SetExtended { flags, .. } => {
+                    setxattr(path, name, &value, XattrFlags::from_bits_retain(flags))
+                }
+                Attribute::RemoveExtended { .. } => removexattr(path, name),
             }
-            Attribute::Length(length) => {
-                self.confirm()?;
-                let file = rustix::fs::open(
-                    path,
-                    OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
-                    Mode::empty(),
-                )?;
-                rustix::fs::ftruncate(file, length)
-            }
-            Attribute::SetExtended { flags, .. } => self
-                .confirm()
-                .and_then(|()| setxattr(path, name, value, XattrFlags::from_bits_retain(flags))),
-            Attribute::RemoveExtended { .. } => {
-                self.confirm().and_then(|()| removexattr(path, name))
-            }
-        }
-        .map(|()| DONE)
+            .map(|()| DONE)
+        })
     }
 
     /// The name and value of an extended attribute, as far as the call has them.

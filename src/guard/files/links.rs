@@ -36,6 +36,34 @@ struct Own {
     domain: u64,
 }
 
+impl Links {
+    /// The file had `count` names, and `domain` has given it one more.
+    pub(super) fn note_linked(&mut self, (id, count): (FileId, u64), is_first: bool, domain: u64) {
+        if count > 0
+            && (is_first || self.are_all_own((id, count), domain))
+            && (self.own.len() < MAX_REMEMBERED || self.own.contains_key(&id))
+        {
+            let names = count + 1;
+            self.own.insert(id, Own { names, domain });
+        }
+    }
+
+    pub(super) fn note_unlinked(&mut self, id: FileId) {
+        if let Some(file) = self.own.get_mut(&id) {
+            file.names = file.names.saturating_sub(1);
+            if file.names == 0 {
+                self.own.remove(&id);
+            }
+        }
+    }
+
+    /// A nested sandbox may be denied a name that the one around it linked.
+    fn are_all_own(&self, (id, count): (FileId, u64), domain: u64) -> bool {
+        let own = self.own.get(&id);
+        own.is_some_and(|own| count <= own.names && [own.domain, 0].contains(&domain))
+    }
+}
+
 fn id_of(file: BorrowedFd<'_>) -> Result<FileId> {
     file_id(file, Path::new(""))
 }
@@ -49,17 +77,11 @@ pub(super) fn name_count(status: &Stat) -> u64 {
 impl Request<'_> {
     /// Follows a `link` that gave `source` one more name.
     pub(super) fn note_linked(&mut self, source: &Object) {
-        let (count, domain) = (name_count(&source.status), self.domain.id);
+        let count = name_count(&source.status);
         let is_first = count == 1 && !self.has_lost_its_name(source);
-        if count > 0
-            && (is_first || self.made_all_names(source))
-            && let Ok(id) = id_of(source.fd.as_fd())
-        {
-            let own = &mut self.state.files.links.own;
-            if own.len() < MAX_REMEMBERED || own.contains_key(&id) {
-                let names = count + 1;
-                own.insert(id, Own { names, domain });
-            }
+        if let Ok(id) = id_of(source.fd.as_fd()) {
+            let links = &mut self.state.files.links;
+            links.note_linked((id, count), is_first, self.domain.id);
         }
     }
 
@@ -73,27 +95,14 @@ impl Request<'_> {
         let bearer = || file_id(entry.folder.as_fd(), entry.name.as_ref()).ok();
         let id = (!own.is_empty()).then(bearer).flatten();
         act(self)?;
-        id.into_iter().for_each(|id| self.note_unlinked(id));
+        id.into_iter()
+            .for_each(|id| self.state.files.links.note_unlinked(id));
         Ok(())
     }
 
-    pub(super) fn note_unlinked(&mut self, id: FileId) {
-        let own = &mut self.state.files.links.own;
-        if let Some(file) = own.get_mut(&id) {
-            file.names = file.names.saturating_sub(1);
-            if file.names == 0 {
-                own.remove(&id);
-            }
-        }
-    }
-
-    /// A nested sandbox may be denied a name that the one around it linked.
     fn made_all_names(&self, file: &Object) -> bool {
-        let own = id_of(file.fd.as_fd()).ok();
-        let own = own.and_then(|id| self.state.files.links.own.get(&id));
-        own.is_some_and(|own| {
-            name_count(&file.status) <= own.names && [own.domain, 0].contains(&self.domain.id)
-        })
+        let (links, count) = (&self.state.files.links, name_count(&file.status));
+        id_of(file.fd.as_fd()).is_ok_and(|id| links.are_all_own((id, count), self.domain.id))
     }
 
     /// Whether `file` was reached by a descriptor, and lives on only under other names.

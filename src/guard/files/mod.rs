@@ -25,8 +25,9 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use config_translator::policy::files::{Change, UNLISTED, protected_name};
-use config_translator::policy::git::{Host, REPOSITORY, is_dot_git, repository_of};
+pub(crate) use across::HostFolders;
+use config_translator::policy::files::{Change, UNLISTED, is_plain_name, protected_name};
+use config_translator::policy::git::{Host, Part, REPOSITORY, is_dot_git, repository_of};
 use config_translator::policy::{Rule, Verdict};
 use git::Judged;
 pub use mediated::{MEDIATED_CALLS, MEDIATED_FDS};
@@ -34,7 +35,7 @@ pub use open::Opening;
 pub(crate) use plain::Plain;
 use recording::Keep;
 pub use recording::Recording;
-use rustix::fs::{Access, AtFlags, CWD, StatxFlags, accessat, statx};
+use rustix::fs::{Access, AtFlags, CWD, FileType, Statx, StatxFlags, accessat, statx};
 use rustix::io::{Errno, Result};
 use srt_protocol::events::{AuditRecord, BEYOND_CEILING, CEILING, Operation};
 
@@ -62,7 +63,7 @@ pub struct FileState {
     unmasked: Option<(std::sync::Arc<OwnedFd>, PathBuf)>,
     links: links::Links,
     /// The device of the sandbox's own `/tmp`.
-    scratch: Option<u64>,
+    pub scratch: Option<u64>,
     /// Without one nothing is held.
     pub keeper: Option<held::Keeper>,
 }
@@ -77,15 +78,32 @@ impl FileState {
 }
 
 fn file_id(folder: BorrowedFd<'_>, path: &Path) -> Result<FileId> {
-    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
-    let found = statx(folder, path, flags, StatxFlags::INO | StatxFlags::BTIME)?;
-    Ok((
+    inspect(folder, path).map(|found| id_in(&found))
+}
+
+/// With an empty `path` it is `folder` itself. A symlink is not followed.
+fn inspect(folder: BorrowedFd<'_>, path: &Path) -> Result<Statx> {
+    let wanted = StatxFlags::TYPE
+        | StatxFlags::NLINK
+        | StatxFlags::INO
+        | StatxFlags::BTIME
+        | StatxFlags::MNT_ID;
+    statx(
+        folder,
+        path,
+        AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH,
+        wanted,
+    )
+}
+
+fn id_in(found: &Statx) -> FileId {
+    (
         found.stx_dev_major,
         found.stx_dev_minor,
         found.stx_ino,
         found.stx_btime.tv_sec,
         found.stx_btime.tv_nsec,
-    ))
+    )
 }
 
 impl Request<'_> {
@@ -245,7 +263,40 @@ impl Request<'_> {
             .unwrap_or(verdict)
     }
 
+    /// Whether `change` could alter the verdict on a slow act, or have its own altered by one.
+    fn could_race(&self, path: &Path, change: Change) -> bool {
+        let device = |folder: &Path| {
+            let found = statx(CWD, folder, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
+            found
+                .map(|found| (found.stx_dev_major, found.stx_dev_minor))
+                .ok()
+        };
+        self.state.acts.under_way.iter().any(|act| {
+            let theirs = device(format!("/proc/self/fd/{}", act.folder).as_ref());
+            !is_plain_name(path)
+                || change.makes_symlink()
+                || change == Change::Arrive(FileType::Directory)
+                || (path.parent().and_then(device).zip(theirs))
+                    .is_none_or(|(own, theirs)| own == theirs)
+                || Part::of(path).is_some()
+        })
+    }
+
     fn permit(&mut self, path: &Path, change: Change) -> Result<Option<Judged>> {
+        if self.could_race(path, change) {
+            self.is_behind = true;
+            return Err(Errno::AGAIN);
+        }
+        self.take_notices();
+        if self.is_allowed_by_folder(path, change) {
+            self.is_in_protected_name = false;
+            return Ok(None);
+        }
+        self.judge_change(path, change)
+    }
+
+    /// Comes right after [`Self::take_notices`].
+    fn judge_change(&mut self, path: &Path, change: Change) -> Result<Option<Judged>> {
         let domain = self.domain.clone();
         let files = &domain.policy.files;
         if !matches!(change, Change::CarriedFrom(_) | Change::CarriedTo(_)) {
@@ -261,7 +312,7 @@ impl Request<'_> {
         if files.is_private(path) {
             return Ok(None);
         }
-        self.scan_around(path)?;
+        self.refresh_around(path)?;
         let mut judged = self.ask(|host, cache| host.judge_on_disk(cache, path, change));
         // Not every cause of a finding is watched: a mode, a lease, or a change on another machine.
         if judged.is_err()

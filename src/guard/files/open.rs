@@ -283,12 +283,8 @@ impl Request<'_> {
             };
             object = self.prepare_change(object, (access, content), Keep::Content)?;
         }
-        self.confirm()?;
-        Opening {
-            handle: object.fd,
-            flags,
-        }
-        .attempt()
+        let handle = object.fd;
+        self.finish_with(move || Opening { handle, flags }.attempt())
     }
 
     /// The file is judged by its name when it gets one.

@@ -1,79 +1,104 @@
-//! The calls that can overlap: making a file, a folder or a hard link, and removing one, under a name that
-//! means nothing to git or to the list of protected names.
+//! The calls that can overlap: making a file, a folder or a hard link, renaming a file, and removing one,
+//! under a [plain name](is_plain_name).
 //!
-//! No verdict on one of these depends on another, so only judging takes the lock. They follow no symlink and
-//! report nothing. Whatever is not allowed outright is passed over, and then served alone.
+//! No verdict on one of these depends on another, so only judging takes the guard's state. They follow no
+//! symlink and report nothing. Whatever is not allowed outright is passed over, and then served alone.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, MutexGuard};
 
-use config_translator::policy::files::{Change, fold, is_kernels, protected_name};
-use config_translator::policy::git::{COMPLETING, is_dot_git};
+use config_translator::policy::files::{Change, is_kernels, is_plain_name};
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, openat, openat2, unlinkat,
+    AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Statx, StatxAttributes,
+    linkat, makedev, mkdirat, openat, openat2, renameat_with, unlinkat,
 };
 use rustix::io::{Errno, Result};
 use srt_sys::seccomp::{AddFdOptions, Notification};
 
-use super::across::same_on_host;
-use super::file_id;
+use super::{FileId, id_in, inspect};
 use crate::caller::Caller;
 use crate::calls::{At, Call};
 use crate::domain::Watch;
-use crate::identity::{Identities, Identity};
-use crate::lookup::{Entry, FOLDER, Object, is_plain_and_absolute, kind, same_file, split};
-use crate::procfs::{HANDLE, Procfs, Status};
+use crate::identity::Identity;
+use crate::lookup::{Entry, FOLDER, is_plain_and_absolute, split};
+use crate::order::{Moment, Order};
+use crate::procfs::Status;
 use crate::request::{DONE, Reply, Request};
-use crate::{Source, State, lock};
+use crate::worker::Worker;
+use crate::{Source, State};
 
-/// Held while a file gains or loses a name, so that its names are counted in order.
-fn lock_names(inode: u64) -> MutexGuard<'static, ()> {
-    static STRIPES: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
-    lock(&STRIPES[usize::from(inode.to_le_bytes()[0])])
-}
+const ARRIVE: Change = Change::Arrive(FileType::RegularFile);
 
 /// One such call.
 pub struct Plain<'a> {
-    state: &'a Mutex<State>,
+    order: &'a Order,
+    began: Moment,
     source: &'a Source,
     id: u64,
     caller: Caller,
-    /// This thread's own.
-    procfs: &'a Procfs,
-    identities: &'a Identities,
+    worker: &'a Worker,
     status: Option<Status>,
 }
 
-impl Request<'_> {
-    fn permits_plainly(&mut self, path: &Path, change: Change) -> bool {
-        self.domain.watch != Watch::Everything
-            && !self.domain.policy.files.is_private(path)
-            && !self.was_opened(path)
-            && self.permit(path, change) == Ok(None)
-            && !self.is_in_protected_name
+/// Permission for one act. It borrows the folder, which the list of acts names.
+struct Permit<'a> {
+    order: &'a Order,
+    id: u64,
+    domain: u64,
+    _entry: &'a Entry,
+}
+
+impl<'a> Permit<'a> {
+    fn end(self) -> MutexGuard<'a, State> {
+        self.order.end(self.id)
     }
+}
+
+impl Request<'_> {
+    fn permits_plainly(&mut self, entry: &Entry, change: Change) -> bool {
+        let path = &entry.path;
+        self.is_allowed_by_folder(path, change)
+            || (self.domain.watch != Watch::Everything
+                && !self.domain.policy.files.is_private(path)
+                && !self.was_opened(path)
+                && self.judge_change(path, change) == Ok(None)
+                && !self.is_in_protected_name)
+    }
+}
+
+/// The bearer of `entry`, unless that is a mount.
+fn bearer(entry: &Entry) -> Result<Statx> {
+    let found = inspect(entry.folder.as_fd(), entry.name.as_ref())?;
+    let is_mount = found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT);
+    if is_mount {
+        Err(Errno::BUSY)
+    } else {
+        Ok(found)
+    }
+}
+
+fn is_file(found: &Statx) -> bool {
+    FileType::from_raw_mode(found.stx_mode.into()) == FileType::RegularFile
 }
 
 impl<'a> Plain<'a> {
     /// Gives nothing if it has done nothing.
     pub(crate) fn serve(
-        state: &'a Mutex<State>,
+        order: &'a Order,
         source: &'a Source,
         notification: &Notification,
-        (procfs, identities): (&'a Procfs, &'a Identities),
+        call: Call,
+        worker: &'a Worker,
     ) -> Option<Result<Reply>> {
-        let call = Call::decode(notification.number, notification.args)?;
-        let caller = procfs.caller(notification.thread).ok()?;
         let mut own = Self {
-            state,
+            order,
+            began: order.now(),
             source,
             id: notification.id,
-            caller,
-            procfs,
-            identities,
+            caller: worker.procfs.caller(notification.thread).ok()?,
+            worker,
             status: None,
         };
         match call {
@@ -84,6 +109,7 @@ impl<'a> Plain<'a> {
             ),
             Call::MakeFolder { at, mode } => own.make_folder(at, Mode::from_raw_mode(mode)),
             Call::Link { from, to, flags: 0 } => own.link(from, to),
+            Call::Rename { from, to, flags: 0 } => own.rename(from, to),
             Call::Remove { at, flags } => own.remove(at, AtFlags::from_bits_retain(flags)),
             _ => None,
         }
@@ -91,31 +117,34 @@ impl<'a> Plain<'a> {
 
     fn status(&mut self) -> Option<&Status> {
         if self.status.is_none() {
-            self.status = self.procfs.status(self.caller).ok();
+            self.status = self.worker.procfs.status(self.caller).ok();
         }
         self.status.as_ref()
     }
 
     /// Takes on the caller's identity, and resolves as it.
-    fn entry(&mut self, at: At) -> Option<Entry> {
-        let identity = match self.identities.vary() {
-            true => Identity::of(self.status()?).ok()?,
-            false => self.identities.plain(),
-        };
-        self.identities.assume(&identity).ok()?;
-        let text = self.caller.read_path(at.path).ok()?;
+    fn entries<const N: usize>(&mut self, ends: [At; N]) -> Option<[Entry; N]> {
+        let identities = &self.worker.identities;
+        let identity = identities.without_status(self.caller);
+        let identity = identity.or_else(|| Identity::of(self.status()?).ok())?;
+        identities.assume(&identity).ok()?;
+        let entries = ends.iter().map(|at| self.entry(*at));
+        entries.collect::<Option<Vec<_>>>()?.try_into().ok()
+    }
+
+    fn entry(&self, at: At) -> Option<Entry> {
+        let (text, procfs) = (self.caller.read_path(at.path).ok()?, &self.worker.procfs);
         let (above, name, slash) = split(&text);
         if matches!(name, b"." | b"..") || is_kernels(OsStr::from_bytes(&text).as_ref()) {
             return None;
         }
-        let start = (!text.starts_with(b"/"))
-            .then(|| self.procfs.start(self.caller, at.fd))
-            .transpose()
-            .ok()?;
+        let start = (!text.starts_with(b"/")).then(|| procfs.start(self.caller, at.fd));
+        let start = start.transpose().ok()?;
+        let from = start.as_ref().map_or(CWD, AsFd::as_fd);
         let folder = match above {
             b"" => start?,
             _ => openat2(
-                start.as_ref().map_or(CWD, AsFd::as_fd),
+                from,
                 above,
                 FOLDER,
                 Mode::empty(),
@@ -125,134 +154,170 @@ impl<'a> Plain<'a> {
         };
         let path = match is_plain_and_absolute(above) {
             true => OsStr::from_bytes(above).into(),
-            false => self.procfs.name_of(folder.as_fd()).ok()?,
+            false => procfs.name_of(folder.as_fd()).ok()?,
         };
-        Some(Entry::new(folder, path, name, slash)).filter(|entry| {
-            entry.path.is_absolute()
-                && !is_kernels(&entry.path)
-                && !COMPLETING.contains(&&*fold(&entry.name))
-                && !is_dot_git(&entry.path)
-                && protected_name(&entry.path).is_none()
+        let entry = Entry::new(folder, path, name, slash);
+        (entry.path.is_absolute() && !is_kernels(&entry.path) && is_plain_name(&entry.path))
+            .then_some(entry)
+    }
+
+    /// Judges each change, and lists the act, by which `inodes` gain or lose a name. It is performed in the
+    /// last entry's folder.
+    fn permit<'e>(
+        &self,
+        changes: &[(&'e Entry, Change)],
+        inodes: [Option<u64>; 2],
+    ) -> Option<Permit<'e>>
+    where
+        'a: 'e,
+    {
+        let (first, last) = (changes.first()?.0, changes.last()?.0);
+        if self.worker.has_remote_mounts {
+            // A scan would wait for these while it holds the state.
+            changes
+                .iter()
+                .for_each(|(entry, _)| _ = inspect(entry.folder.as_fd(), ".git".as_ref()));
+        }
+        let mut state = self.order.judging();
+        let mut request = Request::new(self.source, self.id, self.caller, &mut state).ok()?;
+        request.is_silent = true;
+        request.take_notices();
+        let is_allowed = request.state.acts.are_unchanged(self.began, inodes)
+            && (changes.len() == 1
+                || !request
+                    .domain
+                    .policy
+                    .files
+                    .crosses_private(&first.path, &last.path))
+            && (changes.iter()).all(|(entry, change)| request.permits_plainly(entry, *change))
+            && request.confirm().is_ok();
+        is_allowed.then(|| {
+            request
+                .state
+                .acts
+                .begin(self.id, last.folder.as_raw_fd(), inodes);
+            Permit {
+                order: self.order,
+                id: self.id,
+                domain: request.domain.id,
+                _entry: last,
+            }
         })
     }
 
-    fn locked<T>(&self, act: impl FnOnce(&mut Request<'_>) -> T) -> Option<T> {
-        let mut state = lock(self.state);
-        let mut request = Request::new(self.source, self.id, self.caller, &mut state).ok()?;
-        request.is_silent = true;
-        Some(act(&mut request))
-    }
-
-    fn permit(&self, entry: &Entry, change: Change) -> Option<()> {
-        self.locked(|request| request.permits_plainly(&entry.path, change))?
-            .then_some(())
-    }
-
-    /// As [`Request::confirm`].
-    fn confirm(&self) -> Option<()> {
-        self.source.listener.is_waiting(self.id).then_some(())
-    }
-
-    fn confirm_with_umask(&mut self) -> Option<()> {
-        self.identities.assume_umask(self.status()?).ok()?;
-        self.confirm()
+    fn permit_making<'e>(&mut self, entry: &'e Entry, kind: FileType) -> Option<Permit<'e>>
+    where
+        'a: 'e,
+    {
+        self.worker.identities.assume_umask(self.status()?).ok()?;
+        self.permit(&[(entry, Change::Make(kind))], [None; 2])
     }
 
     fn make_file(&mut self, at: At, flags: OFlags, mode: Mode) -> Option<Result<Reply>> {
         if !flags.contains(OFlags::CREATE) || flags.intersects(OFlags::PATH | OFlags::TMPFILE) {
             return None;
         }
-        let is_exclusive = flags.contains(OFlags::EXCL);
-        let entry = self.entry(at).filter(|entry| {
-            !entry.slash && (is_exclusive || entry.status().is_ok_and(|found| found.is_none()))
-        })?;
-        self.permit(&entry, Change::Make(FileType::RegularFile))?;
-        self.confirm_with_umask()?;
+        let ([entry], is_exclusive) = (self.entries([at])?, flags.contains(OFlags::EXCL));
+        if entry.slash || !(is_exclusive || entry.status().is_ok_and(|found| found.is_none())) {
+            return None;
+        }
+        let permit = self.permit_making(&entry, FileType::RegularFile)?;
         // Another call may have given the name to a file that is linked from outside.
         let ours = OFlags::EXCL | OFlags::CLOEXEC | OFlags::NOCTTY;
-        match openat(&entry.folder, &entry.name, flags | ours, mode) {
+        let made = openat(&entry.folder, &entry.name, flags | ours, mode);
+        drop(permit.end());
+        let options = AddFdOptions::new(flags.contains(OFlags::CLOEXEC));
+        match made {
             Err(Errno::EXIST) if !is_exclusive => None,
-            made => Some(made.map(|file| {
-                Reply::Made(
-                    file,
-                    AddFdOptions::new(flags.contains(OFlags::CLOEXEC)),
-                    entry,
-                )
-            })),
+            made => Some(made.map(|file| Reply::Made(file, options, entry))),
         }
     }
 
     fn make_folder(&mut self, at: At, mode: Mode) -> Option<Result<Reply>> {
-        let entry = self.entry(at)?;
-        self.permit(&entry, Change::Make(FileType::Directory))?;
-        self.confirm_with_umask()?;
-        Some(mkdirat(&entry.folder, &entry.name, mode).map(|()| DONE))
+        let [entry] = self.entries([at])?;
+        let permit = self.permit_making(&entry, FileType::Directory)?;
+        let made = mkdirat(&entry.folder, &entry.name, mode);
+        drop(permit.end());
+        Some(made.map(|()| DONE))
+    }
+
+    /// The two ends of a link or a rename, and the regular file that bears the first.
+    fn ends(&mut self, from: At, to: At) -> Option<(Entry, Entry, Statx)> {
+        let [from, to] = self.entries([from, to])?;
+        let file = bearer(&from).ok().filter(|file| {
+            let device = makedev(file.stx_dev_major, file.stx_dev_minor);
+            is_file(file) && self.worker.scratch != Some(device)
+        })?;
+        (!from.slash && !to.slash).then_some((from, to, file))
     }
 
     fn link(&mut self, from: At, to: At) -> Option<Result<Reply>> {
-        let from = self.entry(from).filter(|from| !from.slash)?;
-        let mut source = Request::object_at(&from)
-            .ok()
-            .filter(|source| kind(&source.status) == FileType::RegularFile)?;
-        let _names = lock_names(source.status.st_ino);
-        source.status = from
-            .status()
-            .ok()?
-            .filter(|now| same_file(now, &source.status))?;
-        let (path, to) = (
-            source.path.as_deref()?,
-            self.entry(to).filter(|to| !to.slash)?,
-        );
-        let permits = |request: &mut Request<'_>| {
-            !request.is_temporary(&source.status)
-                && !request.domain.policy.files.crosses_private(path, &to.path)
-                && request.permits_plainly(path, Change::Alias)
-                && request.permits_plainly(&to.path, Change::Arrive(FileType::RegularFile))
+        let (from, to, file) = self.ends(from, to)?;
+        let folder = |entry: &Entry| inspect(entry.folder.as_fd(), "".as_ref()).ok();
+        let target = folder(&to)?;
+        let on_host = match target.stx_mnt_id == file.stx_mnt_id {
+            true => None,
+            false => Some([
+                self.on_host(&from, id_in(&folder(&from)?))?,
+                self.on_host(&to, id_in(&target))?,
+            ]),
         };
-        self.locked(permits)?.then_some(())?;
-        self.confirm()?;
-        let linked = match self.procfs.link(source.fd.as_fd(), &to.folder, &to.name) {
-            Err(Errno::XDEV) => {
-                let (file, folder) = self.beyond_mounts(&source, &to)?;
-                self.procfs.link(file.as_fd(), &folder, &to.name)
-            }
-            linked => linked,
-        };
+        let [old, new] = on_host
+            .as_ref()
+            .map_or([&from.folder, &to.folder], |[old, new]| [old, new]);
+        let permit = self.permit(
+            &[(&from, Change::Alias), (&to, ARRIVE)],
+            [Some(file.stx_ino), None],
+        )?;
+        let linked = linkat(old, &from.name, new, &to.name, AtFlags::empty());
+        let (domain, count) = (permit.domain, file.stx_nlink.into());
+        let mut state = permit.end();
         if linked.is_ok() {
-            self.locked(|request| request.note_linked(&source));
+            (state.files.links).note_linked((id_in(&file), count), count == 1, domain);
         }
         Some(linked.map(|()| DONE))
     }
 
-    fn beyond_mounts(&self, source: &Object, to: &Entry) -> Option<(OwnedFd, OwnedFd)> {
-        let ends = [source.path.as_deref()?, to.path.parent()?];
-        let (root, [file, folder]) = self.locked(|request| {
-            Some((
-                request.state.files.unmasked.as_ref()?.0.clone(),
-                ends.map(|end| request.host_path(end)),
-            ))
-        })??;
-        let file = same_on_host(&root, &source.status, &file, HANDLE | OFlags::NOFOLLOW).ok()?;
-        Some((
-            file,
-            same_on_host(&root, &fstat(&to.folder).ok()?, &folder, FOLDER).ok()?,
-        ))
+    /// The folder `id` that holds `entry`, where no mount parts it from the rest of its filesystem.
+    fn on_host(&self, entry: &Entry, id: FileId) -> Option<Arc<OwnedFd>> {
+        self.worker.host_folders.get(id, || {
+            let mut state = self.order.state();
+            let request = Request::new(self.source, self.id, self.caller, &mut state).ok()?;
+            let (root, _) = request.state.files.unmasked.as_ref()?;
+            Some((Arc::clone(root), request.host_path(entry.path.parent()?)))
+        })
+    }
+
+    fn rename(&mut self, from: At, to: At) -> Option<Result<Reply>> {
+        let (from, to, file) = self.ends(from, to)?;
+        let (replaced, flags) = match bearer(&to) {
+            Ok(other) if is_file(&other) && other.stx_ino != file.stx_ino => {
+                (Some(other), RenameFlags::empty())
+            }
+            // The names of a file that got there since would be miscounted.
+            Err(Errno::NOENT) => (None, RenameFlags::NOREPLACE),
+            _ => return None,
+        };
+        let inodes = [Some(file), replaced].map(|file| Some(file?.stx_ino));
+        let permit = self.permit(&[(&from, Change::Leave), (&to, ARRIVE)], inodes)?;
+        let renamed = renameat_with(&from.folder, &from.name, &to.folder, &to.name, flags);
+        let mut state = permit.end();
+        // A failure may be due to the flag, or to a mount that the guard can get round.
+        renamed.ok()?;
+        replaced.inspect(|other| state.files.links.note_unlinked(id_in(other)));
+        Some(Ok(DONE))
     }
 
     fn remove(&mut self, at: At, flags: AtFlags) -> Option<Result<Reply>> {
-        let entry = AtFlags::REMOVEDIR
+        let [entry] = AtFlags::REMOVEDIR
             .contains(flags)
-            .then(|| self.entry(at))?
-            .filter(|entry| !entry.slash)?;
-        let bearer = || file_id(entry.folder.as_fd(), entry.name.as_ref()).ok();
-        let id = bearer()?;
-        let _names = lock_names(id.2);
-        bearer().filter(|now| *now == id)?;
-        self.permit(&entry, Change::Remove)?;
-        self.confirm()?;
+            .then(|| self.entries([at]))??;
+        let found = bearer(&entry).ok().filter(|_| !entry.slash)?;
+        let permit = self.permit(&[(&entry, Change::Remove)], [Some(found.stx_ino), None])?;
         let removed = unlinkat(&entry.folder, &entry.name, flags);
+        let mut state = permit.end();
         if removed.is_ok() {
-            self.locked(|request| request.note_unlinked(id));
+            state.files.links.note_unlinked(id_in(&found));
         }
         Some(removed.map(|()| DONE))
     }

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use config_translator::policy::git::{Host, PathCache};
 use rustix::io::Result;
 
+use super::Change;
 use super::watcher::Notice;
-use crate::domain::Domain;
+use crate::domain::{Domain, Watch};
 use crate::procfs::path_to;
 use crate::request::Request;
 
@@ -40,6 +41,21 @@ impl Request<'_> {
     /// Scans whatever bears on `path` and is out of date.
     pub(crate) fn scan_around(&mut self, path: &Path) -> Result<()> {
         self.take_notices();
+        self.refresh_around(path)
+    }
+
+    /// Whether the verdict on the folder of `path` allows `change`. It scans nothing.
+    pub(super) fn is_allowed_by_folder(&self, path: &Path, change: Change) -> bool {
+        let files = &self.domain.policy.files;
+        let verdict = || self.domain.git_paths_mut().folder_verdict(files, path);
+        self.domain.watch != Watch::Everything
+            && self.state.audited.is_none()
+            && verdict().is_some_and(|folder| folder.allows(files, path, change))
+            && !self.is_held(path)
+    }
+
+    /// The same as [`Self::scan_around`], right after [`Self::take_notices`].
+    pub(super) fn refresh_around(&mut self, path: &Path) -> Result<()> {
         let domain = self.domain.clone();
         if domain.git_paths().is_current(path) {
             return Ok(());
@@ -72,7 +88,7 @@ impl Request<'_> {
         assumed.map_or(Ok(()), |assumed| self.state.identities.assume(&assumed))
     }
 
-    fn take_notices(&self) {
+    pub(super) fn take_notices(&self) {
         self.state.files.watcher.borrow_mut().drain(|notice| {
             for domain in self.state.nest.iter() {
                 let mut cache = domain.git_paths_mut();
@@ -93,15 +109,15 @@ impl Request<'_> {
 impl crate::Guard {
     /// Has changes held from now on.
     pub fn hold_with(&mut self, keeper: super::held::Keeper) {
-        let mut alone = self.shared.alone();
-        alone.state().files.keeper = Some(keeper);
-        alone.state().files.take_root();
+        let files = &mut self.shared.order.alone().files;
+        files.keeper = Some(keeper);
+        files.take_root();
     }
 
     /// `root` is the root folder as it was before the sandbox's mounts. Through it the guard reads git's
     /// configuration where that is hidden, and writes what the owner opens later.
     pub fn reach_through(&mut self, root: std::os::fd::OwnedFd) {
         let path = PathBuf::from(path_to(root.as_fd()));
-        self.shared.alone().state().files.unmasked = Some((root.into(), path));
+        self.shared.order.alone().files.unmasked = Some((root.into(), path));
     }
 }

@@ -18,6 +18,8 @@ use rustix::io::Errno;
 const MAX_VISITED: usize = 256 << 10;
 /// For all watches together. Past it a scan goes unwatched.
 const MAX_WEIGHT: usize = 2 << 20;
+/// A read that gives less has emptied the queue, since one more event would have fitted.
+const ONE_READ: u64 = 3072;
 /// Keys of [`Watch::scans`] that no name can be.
 const ANY: &str = "";
 const SUBFOLDERS: &str = "/";
@@ -107,18 +109,16 @@ impl Watcher {
     pub fn drain(&mut self, mut report: impl FnMut(Notice<'_>)) {
         let Some(queue) = &self.queue else { return };
         let mut buffer = [MaybeUninit::uninit(); 4096];
-        // Only what is queued now, so that a busy host cannot keep the guard here.
-        let mut left = rustix::io::ioctl_fionread(queue).unwrap_or(u64::MAX);
         let mut events = inotify::Reader::new(queue, &mut buffer);
-        while left > 0 || !events.is_buffer_empty() {
-            let Ok(event) = events.next() else { break };
+        let (mut taken, mut queued) = (0, None);
+        while let Ok(event) = events.next() {
             let (flags, id) = (event.events(), event.wd());
             let name = OsStr::from_bytes(event.file_name().map_or(b"", |name| name.to_bytes()));
             // A header of 16 bytes, and the name with its NUL padded to as many.
             let padded = event
                 .file_name()
                 .map_or(0, |_| (name.len() + 1).next_multiple_of(16));
-            left = left.saturating_sub(16 + padded as u64);
+            taken += 16 + padded as u64;
             if flags.contains(ReadFlags::QUEUE_OVERFLOW) {
                 report(Notice::Overflow);
             } else if let Some(watch) = self.watches.get(&id) {
@@ -127,6 +127,13 @@ impl Watcher {
                     self.weight -= watch.weight;
                     self.watches.remove(&id);
                 }
+            }
+            // Only what was queued by the first read, so that a busy host cannot keep the guard here.
+            let count = || taken + rustix::io::ioctl_fionread(queue).unwrap_or(u64::MAX - taken);
+            if events.is_buffer_empty()
+                && (taken < ONE_READ || taken >= *queued.get_or_insert_with(count))
+            {
+                break;
             }
         }
         while self.visited_weight > MAX_VISITED

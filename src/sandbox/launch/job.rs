@@ -131,6 +131,7 @@ impl Job {
             reads: hides_by_landlock || usual.reads,
             foreign_group: level.has_namespaces(),
             may_use_threads: level.has_namespaces() && settings.resources.pids.is_none(),
+            starts_as_one_user: true,
             signals_leak: !landlock::scopes_signals(),
             shares_namespaces: !level.has_namespaces(),
             holds_sockets: !can_copy_descriptors(),

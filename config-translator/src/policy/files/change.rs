@@ -35,7 +35,8 @@ pub enum Change {
 }
 
 impl Change {
-    pub(in crate::policy) fn makes_symlink(self) -> bool {
+    /// Whether a symlink gets the name.
+    pub fn makes_symlink(self) -> bool {
         match self {
             Self::Make(kind) | Self::Arrive(kind) | Self::CarriedTo(kind) => {
                 kind == FileType::Symlink

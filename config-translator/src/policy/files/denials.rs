@@ -108,8 +108,11 @@ impl Layer {
     }
 
     fn scanner(&self) -> GlobScanner {
-        let globs = self.deny_read.globs.iter().chain(&self.versions.globs);
-        GlobScanner::new(globs.cloned().collect(), Sense::Denies)
+        let globs = self
+            .deny_read
+            .copy_globs()
+            .chain(self.versions.copy_globs());
+        GlobScanner::new(globs.collect(), Sense::Denies)
     }
 
     fn expand_reads(&mut self, scanned: &mut Scanned) -> Result<(), Error> {
@@ -118,7 +121,7 @@ impl Layer {
             .walk(|folder| scanned.folders.push(folder.into()))?;
         found.retain(|found| found.is_closed || !self.may_read(&found.path).allowed);
         found.extend(self.existing_copies());
-        for (at, rule) in expand(self.allow_read.globs.clone(), Sense::Allows)? {
+        for (at, rule) in expand(self.allow_read.copy_globs().collect(), Sense::Allows)? {
             // At equal depth a literal outranks a pattern.
             if self.deny_read.exactly(&at.path).is_none() {
                 self.allow_read.insert(at.path, rule);
@@ -204,7 +207,7 @@ impl FilePolicy {
             .iter()
             .flat_map(|layer| [&layer.deny_read, &layer.versions]);
         GlobScanner::new(
-            lists.flat_map(|list| list.globs.iter().cloned()).collect(),
+            lists.flat_map(|list| list.copy_globs()).collect(),
             Sense::Denies,
         )
     }

@@ -67,6 +67,10 @@ impl Glob {
         &self.source
     }
 
+    pub(super) fn needle(&self) -> &str {
+        &self.needle
+    }
+
     /// The number of components in the longest of `path` and its ancestors that matches.
     pub fn deepest(&self, path: &Path) -> Option<usize> {
         let rest = self.beneath(path).filter(|rest| self.may_occur_in(rest))?;

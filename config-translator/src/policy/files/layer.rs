@@ -266,12 +266,12 @@ impl Layer {
 
     /// Replaces the write patterns and the protected names by the paths that they match now.
     pub(super) fn expand_writes(&mut self) -> Result<(), Error> {
-        for (at, rule) in expand(std::mem::take(&mut self.allow_write.globs), Sense::Allows)? {
+        for (at, rule) in expand(self.allow_write.take_globs(), Sense::Allows)? {
             self.allow_write.insert(at.path, rule);
         }
-        let mut denied = expand(std::mem::take(&mut self.deny_write.globs), Sense::Denies)?;
+        let mut denied = expand(self.deny_write.take_globs(), Sense::Denies)?;
         denied.extend(super::existing::protected(self));
-        denied.extend(expand(std::mem::take(&mut self.hold.globs), Sense::Denies)?);
+        denied.extend(expand(self.hold.take_globs(), Sense::Denies)?);
         denied.extend(
             self.hold
                 .literals()

@@ -206,7 +206,7 @@ impl Names {
     }
 
     /// Whether `path` is a folder on the way to a name that is in force, as `.claude` is.
-    fn is_way(&self, path: &Path) -> bool {
+    pub(super) fn is_way(&self, path: &Path) -> bool {
         let mut found = false;
         self.sites()
             .descend(&fold(path.as_os_str()), |site, node, rest| {

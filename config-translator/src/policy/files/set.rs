@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::glob::Glob;
+use super::glob_index::GlobIndex;
 use super::names::fold;
 use crate::policy::Rule;
 
@@ -15,7 +16,8 @@ use crate::policy::Rule;
 pub struct PathSet {
     /// Keyed by bytes, which compare far faster than paths do.
     literals: BTreeMap<OsString, Rule>,
-    pub(super) globs: Vec<(Glob, Rule)>,
+    globs: Vec<(Glob, Rule)>,
+    index: GlobIndex,
 }
 
 /// How closely an entry names a path: by depth, and then a literal before a pattern.
@@ -45,7 +47,30 @@ impl PathSet {
     }
 
     pub(super) fn insert_glob(&mut self, glob: Glob, rule: Rule) {
+        self.index.insert(&glob, self.globs.len());
         self.globs.push((glob, rule));
+    }
+
+    pub(super) fn take_globs(&mut self) -> Vec<(Glob, Rule)> {
+        self.index = GlobIndex::default();
+        std::mem::take(&mut self.globs)
+    }
+
+    pub(super) fn copy_globs(&self) -> impl Iterator<Item = (Glob, Rule)> {
+        self.globs.iter().cloned()
+    }
+
+    pub(super) fn has_globs(&self) -> bool {
+        !self.globs.is_empty()
+    }
+
+    /// The patterns that cover `path`, each with the depth at which it does.
+    pub(super) fn globs_covering(&self, path: &Path) -> impl Iterator<Item = (usize, &Rule)> {
+        let candidates = self.index.candidates(path).into_iter();
+        candidates.filter_map(move |position| {
+            let (glob, rule) = &self.globs[position];
+            Some((glob.deepest(path)?, rule))
+        })
     }
 
     pub(super) fn remove(&mut self, path: &Path) -> Option<Rule> {
@@ -101,9 +126,9 @@ impl PathSet {
             let rule = self.exactly(folder).filter(|rule| counts(rule))?;
             Some(((folder.components().count(), true), rule))
         });
-        let globs = self.globs().filter(|(_, rule)| counts(rule));
-        let matches = globs.filter_map(|(glob, rule)| Some(((glob.deepest(path)?, false), rule)));
+        let matches = self.globs_covering(path).filter(|(_, rule)| counts(rule));
         matches
+            .map(|(depth, rule)| ((depth, false), rule))
             .chain(literal)
             .max_by_key(|(closeness, _)| *closeness)
     }
@@ -120,7 +145,7 @@ impl PathSet {
         self.literal_beneath(folder).or_else(|| Some(passing()?.1))
     }
 
-    fn literal_beneath(&self, folder: &Path) -> Option<&Rule> {
+    pub(super) fn literal_beneath(&self, folder: &Path) -> Option<&Rule> {
         let prefix = folder.join("").into_os_string();
         let after = (Bound::Excluded(prefix.as_os_str()), Bound::Unbounded);
         let (path, rule) = self.literals.range::<OsStr, _>(after).next()?;
@@ -136,7 +161,7 @@ impl PathSet {
         }
         for (glob, rule) in other.globs() {
             let folded = Glob::new(fold_path(glob.base()), &fold(glob.pattern().as_ref()));
-            self.globs.push((folded, rule.clone()));
+            self.insert_glob(folded, rule.clone());
         }
     }
 }

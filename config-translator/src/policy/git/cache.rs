@@ -5,7 +5,7 @@
 //! repositories within the search depth. Any other folder is scanned when something beneath it is
 //! first changed.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::scanner::Finding;
 use super::{Host, Interest, Reach, Scanner, is_dot_git};
 use crate::policy::Rule;
-use crate::policy::files::{Change, FilePolicy, PROTECTED_NAME, fold, protected_name};
+use crate::policy::files::{Change, FilePolicy, PROTECTED_NAME, PlainFolder, fold, protected_name};
 
 /// A network filesystem reports no change that another machine makes, so even a watched scan expires.
 const FRESH_FOR: Duration = Duration::from_secs(2);
@@ -29,6 +29,8 @@ pub(super) const GLOBAL: &str = "";
 pub(super) const DENIALS: &str = "denials";
 const SUBMODULE: &str = "\0";
 const PATH_MAX: usize = 4096;
+/// Enough for the two ends of a link on each thread of an installer.
+const MAX_VERDICTS: usize = 32;
 
 /// What is counted for remembering a path.
 pub fn weight(path: &Path) -> usize {
@@ -50,6 +52,9 @@ pub struct PathCache {
     owners: HashMap<PathBuf, PathBuf>,
     global_hooks: Vec<PathBuf>,
     size: usize,
+    /// The folders that were last judged as a whole, newest first, each with when a scan that it rests
+    /// on expires. A verdict goes with such a scan, and all go with a new finding.
+    verdicts: VecDeque<(OsString, Instant, Option<PlainFolder>)>,
 }
 
 /// A submodule is scanned apart from its superproject, so that cloning many takes linear time. No
@@ -78,12 +83,41 @@ impl PathCache {
 
     /// Whether a change at `path` can be judged without a [`Self::refresh`].
     pub fn is_current(&self, path: &Path) -> bool {
-        let now = Instant::now();
-        self.due.is_empty()
-            && self.unsearched.as_ref().is_some_and(Vec::is_empty)
-            && self.is_fresh(Path::new(GLOBAL), now)
-            && self.is_fresh(Path::new(DENIALS), now)
-            && folders_above(path).all(|folder| self.is_fresh(folder, now))
+        self.current_until(path).is_some()
+    }
+
+    fn has_nothing_due(&self) -> bool {
+        self.due.is_empty() && self.unsearched.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    fn current_until(&self, path: &Path) -> Option<Instant> {
+        let scans = folders_above(path).chain([GLOBAL, DENIALS].map(Path::new));
+        let expiry = scans.map(|at| self.fresh.get(at.as_os_str())).min()??;
+        Some(*expiry).filter(|expiry| self.has_nothing_due() && Instant::now() < *expiry)
+    }
+
+    /// The verdict on the folder that holds `path`, if it has one and no [`Self::refresh`] is needed.
+    pub fn folder_verdict(&mut self, files: &FilePolicy, path: &Path) -> Option<PlainFolder> {
+        if let Some(verdict) = self.remembered(path) {
+            return verdict.filter(|_| self.has_nothing_due());
+        }
+        let (folder, until) = (path.parent()?, self.current_until(path)?);
+        let verdict = PlainFolder::of(files, self, folder);
+        self.verdicts.truncate(MAX_VERDICTS - 1);
+        self.verdicts.push_front((folder.into(), until, verdict));
+        verdict
+    }
+
+    fn remembered(&self, path: &Path) -> Option<Option<PlainFolder>> {
+        let folder = path.parent()?.as_os_str();
+        let (_, until, verdict) = self.verdicts.iter().find(|(at, ..)| at == folder)?;
+        (Instant::now() < *until).then_some(*verdict)
+    }
+
+    fn forget_verdicts_beneath(&mut self, folder: &Path) {
+        // The keys that are no folders bear on all of them.
+        let prefix = Some(folder.as_os_str().as_bytes()).filter(|_| folder.is_absolute());
+        (self.verdicts).retain(|(at, ..)| !at.as_bytes().starts_with(prefix.unwrap_or_default()));
     }
 
     /// Scans whatever bears on `path` and is out of date.
@@ -196,6 +230,9 @@ impl PathCache {
             paths.sum::<usize>() + found.first().map_or(0, |_| weight(folder))
         };
         self.size += weigh(&found);
+        if !found.is_empty() {
+            self.verdicts.clear();
+        }
         let replaced = match found.is_empty() && !has_submodules {
             true => self.found.remove(folder),
             false => self.found.insert(folder.to_owned(), found),
@@ -232,11 +269,13 @@ impl PathCache {
     pub fn expire(&mut self, folder: &Path) {
         if self.fresh.remove(folder.as_os_str()).is_some() {
             self.size -= weight(folder);
+            self.forget_verdicts_beneath(folder);
         }
     }
 
     /// Expires all at or beneath `folder`. What had findings is scanned before the next change.
     pub fn forget_beneath(&mut self, folder: &Path) {
+        self.forget_verdicts_beneath(folder);
         let prefix = folder.as_os_str().as_bytes();
         self.fresh.retain(|scanned, _| {
             let stays = !scanned.as_bytes().starts_with(prefix);
@@ -253,6 +292,7 @@ impl PathCache {
         self.due
             .extend(origins.filter(|origin| origin.is_absolute() && !origin.ends_with(SUBMODULE)));
         self.owners.clear();
+        self.verdicts.clear();
         (self.fresh, self.size) = (HashMap::new(), 0);
     }
 
@@ -284,6 +324,10 @@ impl PathCache {
         }
         let is_hidden_link =
             || !is_folder && files.hides() && !files.may_read(path).allowed && path.is_symlink();
+        let known = self.remembered(path).flatten();
+        if known.is_some_and(|folder| folder.allows(files, path, Change::Write)) {
+            return;
+        }
         if is_dot_git(path) || protected_name(path).is_some() || is_hidden_link() {
             let parts = protected_name(path).map_or(1, |name| name.split('/').count());
             path.ancestors()

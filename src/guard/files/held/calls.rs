@@ -379,14 +379,14 @@ impl Request<'_> {
         };
         let (name, value) = self.extended_arguments(attribute)?;
         self.set_attribute(
-            &Object {
+            Object {
                 status: fstat(&fd)?,
                 fd,
                 path: None,
             },
             attribute,
             name,
-            &value,
+            value,
         )
     }
 }

@@ -1,0 +1,143 @@
+//! One thread's way through a call.
+
+use std::sync::Arc;
+
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+use srt_sys::seccomp::Notification;
+
+use crate::calls::Call;
+use crate::files::{HostFolders, Plain};
+use crate::identity::Identities;
+use crate::procfs::Procfs;
+use crate::request::{Outcome, Request, Word};
+use crate::threads::Shared;
+use crate::{Source, State, parked};
+
+/// The filesystems on which a call waits for another program or machine, by how their names start.
+const REMOTE: [&str; 9] = [
+    "fuse", "nfs", "cifs", "smb", "9p", "virtiofs", "ceph", "afs", "lustre",
+];
+
+/// What a thread uses without holding the guard's state.
+pub struct Worker {
+    pub procfs: Procfs,
+    pub identities: Identities,
+    pub host_folders: HostFolders,
+    /// The device of the temporary space.
+    pub scratch: Option<u64>,
+    /// Otherwise each change has to be recorded or reported in order.
+    has_plain_calls: bool,
+    pub may_use_threads: bool,
+    pub has_remote_mounts: bool,
+}
+
+impl Worker {
+    pub fn new(state: &State) -> std::io::Result<Self> {
+        let has_plain_calls = state.recording.is_none()
+            && state.audited.is_none()
+            && !(state.identities.vary() && state.calls.user_namespaces);
+        // In an outer `/proc` the threads could not be told from the workload's.
+        let may_use_threads =
+            has_plain_calls && state.calls.may_use_threads && !state.procfs.foreign;
+        let has_remote_mounts = || {
+            let mounts = std::fs::read("/proc/self/mounts").unwrap_or_default();
+            let mounts = String::from_utf8_lossy(&mounts);
+            let mut kinds = mounts.lines().filter_map(|line| line.split(' ').nth(2));
+            kinds
+                .any(|kind| kind != "fusectl" && REMOTE.iter().any(|start| kind.starts_with(start)))
+        };
+        Ok(Self {
+            procfs: state.procfs.try_clone()?,
+            identities: state.identities.clone(),
+            host_folders: HostFolders::default(),
+            scratch: state.files.scratch,
+            has_plain_calls,
+            may_use_threads,
+            has_remote_mounts: may_use_threads && has_remote_mounts(),
+        })
+    }
+
+    /// The same for another thread.
+    pub fn try_clone(&self) -> std::io::Result<Self> {
+        Ok(Self {
+            procfs: self.procfs.try_clone()?,
+            identities: self.identities.clone(),
+            host_folders: HostFolders::default(),
+            ..*self
+        })
+    }
+
+    pub fn serve(&self, shared: &Shared, source: &Arc<Source>, notification: Notification) {
+        let call = Call::decode(notification.number, notification.args);
+        if let Some(call) = call.filter(|_| self.has_plain_calls && !source.can_lose_results()) {
+            if let Some(reply) = Plain::serve(&shared.order, source, &notification, call, self) {
+                source.send(notification.id, reply);
+                return;
+            }
+            if self.has_remote_mounts {
+                self.sound(notification.thread, call);
+            }
+        }
+        Self::serve_alone(shared, source, notification, &Word::default());
+    }
+
+    /// `word` is what the owner has said of the call so far.
+    pub fn serve_alone(
+        shared: &Shared,
+        source: &Arc<Source>,
+        notification: Notification,
+        word: &Word,
+    ) {
+        while !Self::try_alone(shared, source, notification, word) {
+            shared.order.await_slow_acts();
+        }
+    }
+
+    /// Asks the filesystems of a call's files about them, so that one which does not answer holds up
+    /// only this thread.
+    fn sound(&self, thread: u32, call: Call) -> Option<()> {
+        let caller = self.procfs.caller(thread).ok()?;
+        let flags = AtFlags::STATX_FORCE_SYNC | AtFlags::EMPTY_PATH;
+        for at in call.files() {
+            let text = caller.read_path(at.path).unwrap_or_default();
+            let start = (!text.starts_with(b"/")).then(|| self.procfs.start(caller, at.fd));
+            let _ = match start.transpose().ok()? {
+                Some(start) => statx(start, text, flags, StatxFlags::MODE),
+                None => statx(CWD, text, flags, StatxFlags::MODE),
+            };
+        }
+        Some(())
+    }
+
+    /// Says whether the call was served. If not, it could race a slow act.
+    fn try_alone(
+        shared: &Shared,
+        source: &Arc<Source>,
+        notification: Notification,
+        word: &Word,
+    ) -> bool {
+        let mut state = shared.order.alone();
+        let (newest, has_room) = (state.nest.newest, state.parked.len() < parked::MAX);
+        let outcome = Request::serve(source, notification, word, &mut state, has_room);
+        let mut has_news = state.nest.newest != newest;
+        match outcome {
+            Outcome::Behind => return false,
+            Outcome::Ended => {}
+            Outcome::Parked(parked) if parked.is_act() => {
+                state.leave_unchanged();
+                if let Some(parked) = parked.act() {
+                    shared.order.state().parked.push(parked);
+                    has_news = true;
+                }
+            }
+            Outcome::Parked(parked) => {
+                state.parked.push(parked);
+                has_news = true;
+            }
+        }
+        if has_news && shared.has_threads() {
+            shared.nudge();
+        }
+        true
+    }
+}
