@@ -4,6 +4,7 @@
 //! No verdict on one of these depends on another, so only judging takes the guard's state. They follow no
 //! symlink and report nothing. Whatever is not allowed outright is passed over, and then served alone.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
@@ -29,6 +30,7 @@ use crate::request::{DONE, Reply, Request};
 use crate::worker::Worker;
 use crate::{Source, State};
 
+const ATTEMPTS: usize = 3;
 const ARRIVE: Change = Change::Arrive(FileType::RegularFile);
 
 /// One such call.
@@ -40,6 +42,8 @@ pub struct Plain<'a> {
     caller: Caller,
     worker: &'a Worker,
     status: Option<Status>,
+    /// Another call has ended since its first lookup, and may have changed what that found.
+    was_overtaken: Cell<bool>,
 }
 
 /// Permission for one act. It borrows the folder, which the list of acts names.
@@ -100,17 +104,29 @@ impl<'a> Plain<'a> {
             caller: worker.procfs.caller(notification.thread).ok()?,
             worker,
             status: None,
+            was_overtaken: Cell::new(false),
         };
+        // Served alone, it would overtake the next in turn.
+        for _ in 0..ATTEMPTS {
+            match own.attempt(call) {
+                None if own.was_overtaken.take() => own.began = order.now(),
+                served => return served,
+            }
+        }
+        None
+    }
+
+    fn attempt(&mut self, call: Call) -> Option<Result<Reply>> {
         match call {
-            Call::Open { at, flags, mode } => own.make_file(
+            Call::Open { at, flags, mode } => self.make_file(
                 at,
                 OFlags::from_bits_retain(flags),
                 Mode::from_raw_mode(mode),
             ),
-            Call::MakeFolder { at, mode } => own.make_folder(at, Mode::from_raw_mode(mode)),
-            Call::Link { from, to, flags: 0 } => own.link(from, to),
-            Call::Rename { from, to, flags: 0 } => own.rename(from, to),
-            Call::Remove { at, flags } => own.remove(at, AtFlags::from_bits_retain(flags)),
+            Call::MakeFolder { at, mode } => self.make_folder(at, Mode::from_raw_mode(mode)),
+            Call::Link { from, to, flags: 0 } => self.link(from, to),
+            Call::Rename { from, to, flags: 0 } => self.rename(from, to),
+            Call::Remove { at, flags } => self.remove(at, AtFlags::from_bits_retain(flags)),
             _ => None,
         }
     }
@@ -179,16 +195,15 @@ impl<'a> Plain<'a> {
                 .for_each(|(entry, _)| _ = inspect(entry.folder.as_fd(), ".git".as_ref()));
         }
         let mut state = self.order.judging();
+        if !state.acts.are_unchanged(self.began, inodes) {
+            self.was_overtaken.set(true);
+            return None;
+        }
         let mut request = Request::new(self.source, self.id, self.caller, &mut state).ok()?;
         request.is_silent = true;
         request.take_notices();
-        let is_allowed = request.state.acts.are_unchanged(self.began, inodes)
-            && (changes.len() == 1
-                || !request
-                    .domain
-                    .policy
-                    .files
-                    .crosses_private(&first.path, &last.path))
+        let files = &request.domain.policy.files;
+        let is_allowed = (changes.len() == 1 || !files.crosses_private(&first.path, &last.path))
             && (changes.iter()).all(|(entry, change)| request.permits_plainly(entry, *change))
             && request.confirm().is_ok();
         is_allowed.then(|| {

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 
 use config_translator::policy::git::{Interest, weight};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::io::Errno;
 
 /// By [`weight`], for the folders that were merely written in. Past it the oldest is let go.
@@ -80,6 +81,10 @@ impl Watcher {
         };
         let id = match inotify::add_watch(queue, target, events) {
             Ok(id) => id,
+            // SELinux can forbid watching what may be read.
+            Err(Errno::ACCESS) => {
+                return accessat(CWD, target, Access::READ_OK, AtFlags::EACCESS).is_err();
+            }
             // The folder above reports it if it appears.
             Err(errno) => return !matches!(errno, Errno::NOSPC | Errno::NOMEM),
         };

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -46,6 +47,8 @@ pub fn protected_names() -> impl Iterator<Item = ProtectedName> {
 
 /// The project's name that `path` ends with.
 pub fn protected_name(path: &Path) -> Option<&'static str> {
+    let last = path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').next()?;
+    LAST_PARTS.children(&fold(OsStr::from_bytes(last))).next()?;
     let path = fold(path.as_os_str());
     let mut found = None;
     for (slash, _) in path
@@ -61,6 +64,15 @@ pub fn protected_name(path: &Path) -> Option<&'static str> {
     }
     found
 }
+
+/// What the project's names end with. Nearly every path ends otherwise.
+static LAST_PARTS: LazyLock<NameNode> = LazyLock::new(|| {
+    let mut parts = NameNode::default();
+    for name in protected_names().filter(|name| !name.is_home()) {
+        parts.add(name.path().rsplit('/').next().unwrap_or_default());
+    }
+    parts
+});
 
 static MOST_PARTS: LazyLock<usize> = LazyLock::new(|| {
     let names = protected_names().filter(|name| !name.is_home());
@@ -101,6 +113,13 @@ pub(super) fn fits(pattern: &str, part: &str) -> bool {
     }
 }
 
+/// The same by the first and last byte alone.
+fn could_fit(pattern: &str, part: &str) -> bool {
+    let (pattern, part) = (pattern.as_bytes(), part.as_bytes());
+    let agree = |own: Option<&u8>, other| own == Some(&b'*') || own == other;
+    agree(pattern.first(), part.first()) && agree(pattern.last(), part.last())
+}
+
 impl NameNode {
     fn add(&mut self, part: &'static str) -> &mut Self {
         let folded = fold(OsStr::new(part));
@@ -133,10 +152,10 @@ impl NameNode {
     pub fn children<'a>(&'a self, part: &str) -> impl Iterator<Item = &'a Self> {
         let literal = self
             .literals
-            .binary_search_by(|node| (*node.folded).cmp(part));
+            .binary_search_by(|node| node.folded.bytes().cmp(part.bytes()));
         let wildcards = self.wildcards.iter();
         (literal.ok().map(|index| &self.literals[index]).into_iter())
-            .chain(wildcards.filter(move |node| fits(&node.folded, part)))
+            .chain(wildcards.filter(move |node| could_fit(&node.folded, part) && fits(&node.folded, part)))
     }
 
     /// Visits this node and each that the folded `path` passes from it, with what is left of `path`.

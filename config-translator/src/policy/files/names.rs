@@ -18,15 +18,14 @@ pub(super) const GIT_CONFIG: &str = ".git/config";
 
 /// A name as a filesystem that ignores letter case compares it.
 pub fn fold(name: &OsStr) -> Cow<'_, str> {
-    let name = name.to_string_lossy();
-    if !name
-        .bytes()
-        .any(|byte| byte.is_ascii_uppercase() || !byte.is_ascii())
-    {
-        return name;
+    match name.to_str().filter(|name| name.is_ascii()) {
+        Some(name) if name.bytes().any(|byte| byte.is_ascii_uppercase()) => {
+            name.to_ascii_lowercase().into()
+        }
+        Some(name) => name.into(),
+        // By way of upper case, since the long s has no other lower-case form.
+        None => name.to_string_lossy().to_uppercase().to_lowercase().into(),
     }
-    // By way of upper case, since the long s has no other lower-case form.
-    Cow::Owned(name.to_uppercase().to_lowercase())
 }
 
 /// Where one layer protects those names.
