@@ -118,7 +118,11 @@ impl Guard {
             approved: asking.approved,
             is_refused: !is_allowed,
         };
-        Worker::serve_alone(&self.shared, &source, asking.notification, &word);
+        let call = (asking.notification, word);
+        let remote = (self.worker.as_ref()).filter(|worker| worker.has_remote_mounts);
+        if !remote.is_some_and(|worker| self.shared.serve_aside(&source, worker, call.clone())) {
+            Worker::serve_alone(&self.shared, &source, call.0, &call.1, false);
+        }
         order.state().identities.restore();
     }
 
@@ -137,7 +141,7 @@ impl Guard {
         self.shared.order.state().recording.as_mut().map(act)
     }
 
-    /// No thread serves a call after this.
+    /// No call is judged after this.
     pub fn finish(&mut self) -> (Option<Recording>, Option<held::Keeper>) {
         let mut state = self.shared.order.alone();
         let rest = (state.recording.take(), state.files.keeper.take());

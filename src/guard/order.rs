@@ -2,9 +2,12 @@
 //!
 //! A call holds the guard's state from its first lookup to its act, and so runs alone. A
 //! [plain](crate::files::Plain) one holds it only for its verdict, and is then listed here until it has acted.
+//! So is any call whose act may be slow, but all others wait for that one until it has proved so.
+//! An act on a file that the guard already holds, such as `chmod`, needs neither the state nor the list.
 
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -28,7 +31,7 @@ pub struct Order {
 #[derive(Clone, Copy)]
 pub struct Moment(u64);
 
-/// A plain call between its verdict and the end of its act.
+/// A call between its verdict and the end of its act.
 pub struct Act {
     id: u64,
     since: Instant,
@@ -36,6 +39,31 @@ pub struct Act {
     pub folder: RawFd,
     /// The inodes that gain or lose a name.
     inodes: [Option<u64>; 2],
+    /// The paths that it changes, unless it is plain.
+    pub names: Vec<PathBuf>,
+}
+
+impl Act {
+    pub fn plain(id: u64, folder: RawFd, inodes: [Option<u64>; 2]) -> Self {
+        Self {
+            id,
+            since: Instant::now(),
+            folder,
+            inodes,
+            names: Vec::new(),
+        }
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.since.elapsed() >= SLOW
+    }
+
+    pub fn on_names(id: u64, folder: RawFd, names: Vec<PathBuf>) -> Self {
+        Self {
+            names,
+            ..Self::plain(id, folder, [None; 2])
+        }
+    }
 }
 
 /// The acts that are under way, and when others ended.
@@ -48,6 +76,8 @@ pub struct Acts {
     renamed_at: Vec<u64>,
     /// The calls that wait for quick acts to end. No other begins meanwhile.
     queued: usize,
+    /// The calls that wait for slow acts. Those could follow one another for ever if they overlapped.
+    behind: usize,
     /// The threads that wait for [`Order::changed`].
     sleeping: usize,
 }
@@ -68,50 +98,60 @@ impl Acts {
         self.alone_at <= moment && inodes.into_iter().flatten().all(is_still)
     }
 
-    pub fn begin(&mut self, id: u64, folder: RawFd, inodes: [Option<u64>; 2]) {
-        self.under_way.push(Act {
-            id,
-            since: Instant::now(),
-            folder,
-            inodes,
-        });
+    /// Otherwise a plain call has to be served alone too.
+    pub fn admit_plain(&self) -> bool {
+        self.behind == 0 && self.under_way.iter().all(|act| act.names.is_empty())
     }
 }
 
-/// The state, while no act is under way but slow ones.
-pub(crate) struct Alone<'a> {
-    state: MutexGuard<'a, State>,
+/// A call's hold on the state.
+pub(crate) struct Turn<'a> {
+    /// There is none while it has stepped aside.
+    state: Option<MutexGuard<'a, State>>,
     order: &'a Order,
+    /// It may have given a name to another file, so others' lookups are void.
     has_changed: bool,
 }
 
-impl Alone<'_> {
-    /// Ends a call that has given no name to another file, so that others' lookups stand.
+impl Turn<'_> {
+    /// Ends a call that has changed no name.
     pub fn leave_unchanged(mut self) {
         self.has_changed = false;
     }
+
+    /// Lists `act` and lets the state go, until [`Self::resume`].
+    pub fn step_aside(&mut self, act: Act) {
+        self.acts.under_way.push(act);
+        self.order.wake(self);
+        self.state = None;
+    }
+
+    pub fn resume(&mut self, id: u64) {
+        self.state = Some(self.order.after_quick_acts(Some(id)));
+        self.acts.under_way.retain(|act| act.id != id);
+    }
 }
 
-impl Deref for Alone<'_> {
+impl Deref for Turn<'_> {
     type Target = State;
 
     fn deref(&self) -> &State {
-        &self.state
+        self.state.as_ref().expect("the call has resumed")
     }
 }
 
-impl DerefMut for Alone<'_> {
+impl DerefMut for Turn<'_> {
     fn deref_mut(&mut self) -> &mut State {
-        &mut self.state
+        self.state.as_mut().expect("the call has resumed")
     }
 }
 
-impl Drop for Alone<'_> {
+impl Drop for Turn<'_> {
     fn drop(&mut self) {
         if self.has_changed {
-            self.state.acts.alone_at = self.order.tick();
+            self.acts.alone_at = self.order.tick();
         }
-        self.order.wake(&self.state);
+        self.order.wake(self);
     }
 }
 
@@ -146,18 +186,22 @@ impl Order {
         state
     }
 
-    /// For what changes no file and no rule.
+    /// For what changes no name and no rule.
     pub fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
 
     /// For a plain call's verdict.
-    pub fn judging(&self) -> MutexGuard<'_, State> {
+    pub fn judging(&self) -> Turn<'_> {
         let mut state = self.state();
         while state.acts.queued > 0 {
             state = self.sleep(state, SLOW);
         }
-        state
+        Turn {
+            state: Some(state),
+            order: self,
+            has_changed: false,
+        }
     }
 
     /// Takes the act of call `id` off the list, and gives the state for what it has to note.
@@ -175,28 +219,35 @@ impl Order {
     }
 
     /// Waits for the acts that are not slow.
-    pub fn alone(&self) -> Alone<'_> {
+    pub fn alone(&self) -> Turn<'_> {
+        Turn {
+            state: Some(self.after_quick_acts(None)),
+            order: self,
+            has_changed: true,
+        }
+    }
+
+    fn after_quick_acts(&self, own: Option<u64>) -> MutexGuard<'_, State> {
         let mut state = self.state();
         state.acts.queued += 1;
         while let Some(left) = (state.acts.under_way.iter())
+            .filter(|act| Some(act.id) != own)
             .filter_map(|act| SLOW.checked_sub(act.since.elapsed()))
             .max()
         {
             state = self.sleep(state, left);
         }
         state.acts.queued -= 1;
-        Alone {
-            state,
-            order: self,
-            has_changed: true,
-        }
+        state
     }
 
     /// Waits for the slow acts, while other calls go on.
     pub fn await_slow_acts(&self) {
         let mut state = self.state();
-        while (state.acts.under_way.iter()).any(|act| act.since.elapsed() >= SLOW) {
+        state.acts.behind += 1;
+        while state.acts.under_way.iter().any(Act::is_slow) {
             state = self.sleep(state, Duration::MAX);
         }
+        state.acts.behind -= 1;
     }
 }

@@ -10,13 +10,13 @@ use rustix::io::{Errno, Result};
 use srt_protocol::events::{AuditRecord, Operation};
 use srt_sys::seccomp::{AddFdOptions, Listener, Notification};
 
-use super::State;
 use super::caller::Caller;
 use super::calls::Call;
 use super::domain::Domain;
 use super::identity::{GUARDS_OWN, Identity};
 use super::lookup::{Entry, same_file};
-use super::parked::{Parked, Wait};
+use super::order::Turn;
+use super::parked::{self, Parked, Wait};
 use super::procfs::{HANDLE, Status};
 
 /// How a call ends, unless it fails.
@@ -69,7 +69,7 @@ pub struct Request<'a> {
     pub id: u64,
     pub caller: Caller,
     pub domain: Arc<Domain>,
-    pub state: &'a mut State,
+    pub(crate) state: Turn<'a>,
     status: Option<Status>,
     /// The paths that the owner has opened for this one call.
     pub approved: Vec<PathBuf>,
@@ -94,6 +94,7 @@ pub struct Request<'a> {
     pub is_behind: bool,
     /// Its act may follow once the state has been let go.
     may_defer: bool,
+    pub has_remote_mounts: bool,
 }
 
 /// What has become of a call.
@@ -105,7 +106,7 @@ pub enum Outcome {
 }
 
 /// What the owner has said of one call.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Word {
     pub approved: Vec<PathBuf>,
     pub is_refused: bool,
@@ -116,7 +117,7 @@ impl<'a> Request<'a> {
         source: &'a Source,
         id: u64,
         caller: Caller,
-        state: &'a mut State,
+        state: Turn<'a>,
     ) -> Result<Self> {
         Ok(Self {
             listener: &source.listener,
@@ -135,6 +136,7 @@ impl<'a> Request<'a> {
             is_in_protected_name: false,
             is_behind: false,
             may_defer: false,
+            has_remote_mounts: false,
             touched: Vec::new(),
             has_written: false,
             given: 0,
@@ -143,55 +145,51 @@ impl<'a> Request<'a> {
 
     /// `word` is what the owner has said of this call so far.
     pub(crate) fn serve(
+        &mut self,
         source: &Arc<Source>,
         notification: Notification,
         word: &Word,
-        state: &mut State,
-        has_room: bool,
     ) -> Outcome {
-        let (id, listener) = (notification.id, &source.listener);
-        let identified = state.procfs.caller(notification.thread).and_then(|caller| {
-            let request = Request::new(source, id, caller, state)?;
-            Ok((
-                request,
-                Call::decode(notification.number, notification.args).ok_or(Errno::NOSYS)?,
-            ))
-        });
-        let Ok((mut request, call)) = identified.map_err(|errno| listener.answer(id, Err(errno)))
-        else {
+        let (id, has_room) = (notification.id, self.state.parked.len() < parked::MAX);
+        let Some(call) = Call::decode(notification.number, notification.args) else {
+            source.listener.answer(id, Err(Errno::NOSYS));
             return Outcome::Ended;
         };
         // Such a file is one that git reads.
-        if matches!(call, Call::Mediated(..)) && !request.state.acts.under_way.is_empty() {
+        if matches!(call, Call::Mediated(..)) && !self.state.acts.under_way.is_empty() {
             return Outcome::Behind;
         }
-        if let Some(lost) = source.begin(&notification, request.caller, call) {
+        if let Some(lost) = source.begin(&notification, self.caller, call) {
             source.send(id, Ok(lost));
             return Outcome::Ended;
         }
-        (request.approved, request.may_ask) = (word.approved.clone(), has_room && !word.is_refused);
-        request.may_defer = has_room && request.state.recording.is_none();
-        let mut reply = request
+        (self.approved, self.may_ask) = (word.approved.clone(), has_room && !word.is_refused);
+        self.may_defer = has_room && self.state.recording.is_none();
+        let mut reply = self
             .perform(call)
-            .or_else(|errno| request.perform_held(call, errno));
-        if request.is_behind {
+            .or_else(|errno| self.perform_held(call, errno));
+        if self.is_behind {
             return Outcome::Behind;
         }
-        request.note_results(&reply);
-        if let Some(question) = request.question.take().filter(|_| reply.is_err()) {
-            let approved = std::mem::take(&mut request.approved);
-            reply = request
+        self.note_results(&reply);
+        if let Some(question) = self.question.take().filter(|_| reply.is_err()) {
+            let approved = std::mem::take(&mut self.approved);
+            reply = self
                 .ask_owner(question, notification, approved)
                 .map(Reply::Later);
         }
         match source.send(id, reply) {
             Some(wait) if has_room => {
-                return Outcome::Parked(Parked::new(Arc::clone(source), &request, wait));
+                return Outcome::Parked(Parked::new(Arc::clone(source), self, wait));
             }
             Some(_) => drop(source.send(id, Err(Errno::AGAIN))),
             None => {}
         }
         Outcome::Ended
+    }
+
+    pub fn may_defer(&self) -> bool {
+        self.may_defer && !self.is_holding
     }
 
     /// Ends the call with an `act` on a file that the guard holds. Nothing that happens to the file's name
@@ -201,7 +199,7 @@ impl<'a> Request<'a> {
         act: impl FnOnce() -> Result<Reply> + Send + 'static,
     ) -> Result<Reply> {
         self.confirm()?;
-        match self.may_defer && !self.has_written && !self.is_holding {
+        match self.may_defer() {
             true => Ok(Reply::Later(Wait::Act(Box::new(act)))),
             false => act(),
         }

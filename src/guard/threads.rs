@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFlags, eventfd};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::UnshareFlags;
+use srt_sys::seccomp::Notification;
 
 use crate::order::{Order, SLOW};
+use crate::request::Word;
 use crate::worker::Worker;
 use crate::{Source, State, lock, parked};
 
@@ -158,6 +160,29 @@ impl Shared {
     }
 
     fn add_thread(self: &Arc<Self>, source: &Arc<Source>, like: &Worker) -> bool {
+        self.spawn(source, like, Self::work)
+    }
+
+    /// Serves a call that the owner has answered on a thread of its own, if there can be one.
+    pub fn serve_aside(
+        self: &Arc<Self>,
+        source: &Arc<Source>,
+        like: &Worker,
+        (notification, word): (Notification, Word),
+    ) -> bool {
+        self.spawn(source, like, move |shared, source, _| {
+            source.pool.free.fetch_sub(1, Ordering::SeqCst);
+            Worker::serve_alone(shared, source, notification, &word, true);
+            source.pool.free.fetch_add(1, Ordering::SeqCst);
+        })
+    }
+
+    fn spawn(
+        self: &Arc<Self>,
+        source: &Arc<Source>,
+        like: &Worker,
+        job: impl FnOnce(&Arc<Self>, &Arc<Source>, &Worker) + Send + 'static,
+    ) -> bool {
         let has_room = self.running.load(Ordering::SeqCst) < MAX_THREADS;
         let worker = (has_room && self.can_use_threads(source, like)).then(|| like.try_clone());
         let Some(Ok(worker)) = worker else {
@@ -172,16 +197,19 @@ impl Shared {
             Arc::clone(source),
             like.identities.assumed(),
         );
+        let (report, readiness) = std::sync::mpsc::sync_channel(1);
         let work = move || {
             worker.identities.inherit(inherited);
             // The umask would be every thread's.
-            if srt_sys::process::unshare(UnshareFlags::FS).is_ok() {
-                shared.work(&own, &worker);
+            let has_own_umask = srt_sys::process::unshare(UnshareFlags::FS).is_ok();
+            let _ = report.send(has_own_umask);
+            if has_own_umask {
+                job(&shared, &own, &worker);
             }
             shared.retire(&own.pool);
         };
         let started = std::thread::Builder::new().spawn(work);
-        started.inspect_err(|_| self.retire(&source.pool)).is_ok()
+        started.inspect_err(|_| self.retire(&source.pool)).is_ok() && readiness.recv() == Ok(true)
     }
 
     fn retire(&self, pool: &Pool) {

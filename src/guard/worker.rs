@@ -11,7 +11,7 @@ use crate::identity::Identities;
 use crate::procfs::Procfs;
 use crate::request::{Outcome, Request, Word};
 use crate::threads::Shared;
-use crate::{Source, State, parked};
+use crate::{Source, State};
 
 /// The filesystems on which a call waits for another program or machine, by how their names start.
 const REMOTE: [&str; 9] = [
@@ -78,7 +78,8 @@ impl Worker {
                 self.sound(notification.thread, call);
             }
         }
-        Self::serve_alone(shared, source, notification, &Word::default());
+        let word = &Word::default();
+        Self::serve_alone(shared, source, notification, word, self.has_remote_mounts);
     }
 
     /// `word` is what the owner has said of the call so far.
@@ -87,8 +88,9 @@ impl Worker {
         source: &Arc<Source>,
         notification: Notification,
         word: &Word,
+        has_remote_mounts: bool,
     ) {
-        while !Self::try_alone(shared, source, notification, word) {
+        while !Self::try_alone(shared, source, notification, word, has_remote_mounts) {
             shared.order.await_slow_acts();
         }
     }
@@ -115,10 +117,18 @@ impl Worker {
         source: &Arc<Source>,
         notification: Notification,
         word: &Word,
+        has_remote_mounts: bool,
     ) -> bool {
-        let mut state = shared.order.alone();
-        let (newest, has_room) = (state.nest.newest, state.parked.len() < parked::MAX);
-        let outcome = Request::serve(source, notification, word, &mut state, has_room);
+        let (id, state) = (notification.id, shared.order.alone());
+        let (newest, caller) = (state.nest.newest, state.procfs.caller(notification.thread));
+        let request = caller.and_then(|caller| Request::new(source, id, caller, state));
+        let Ok(mut request) = request.map_err(|errno| source.listener.answer(id, Err(errno)))
+        else {
+            return true;
+        };
+        request.has_remote_mounts = has_remote_mounts;
+        let outcome = request.serve(source, notification, word);
+        let mut state = request.state;
         let mut has_news = state.nest.newest != newest;
         match outcome {
             Outcome::Behind => return false,

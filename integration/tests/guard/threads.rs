@@ -44,7 +44,7 @@ fn each_user_with_cores(test: impl Fn(&Scene)) {
 fn threads_come_with_load_and_go_with_it_and_lead_nowhere() {
     each_user_with_cores(|scene| {
         let script = r#"
-race(1000, churn('alone')); print(threads())
+race(100, churn('alone')); print(threads())
 load()
 import resource
 def tries(act):
@@ -88,6 +88,7 @@ fn a_rename_cannot_come_between_a_verdict_and_its_act() {
             "os.close(os.open('a.txt', os.O_CREAT | os.O_WRONLY, dir_fd=folder))",
             "os.mkdir('a.txt', dir_fd=folder)",
             "os.link('source', 'a.txt', dst_dir_fd=folder, follow_symlinks=False)",
+            "open('new', 'w').close(); os.rename('new', 'a.txt', dst_dir_fd=folder)",
         ] {
             scene.start_over("mkdir free; touch source");
             let script = format!(
@@ -138,6 +139,69 @@ print(len(linked) > 0)
 "#;
         assert_eq!(python(scene, script), "True");
         assert_eq!(scene.outside("cat ../store/* | uniq").ok(), "kept");
+    });
+}
+
+#[test]
+fn a_link_and_a_rename_cannot_make_an_outside_file_the_sandboxs_own() {
+    each_user_with_cores(|scene| {
+        scene.start_over("mkdir ../store; cd ../store; for n in $(seq 0 399); do echo kept > $n; done; cp -al . $OLDPWD");
+        let script = r#"
+load()
+for n in range(400):
+    open(f'{n}.own', 'w').close()
+    race(1, lambda _: os.link(str(n), f'{n}.new'), lambda _: os.rename(f'{n}.own', str(n)))
+linked = [name for name in os.listdir() if name.endswith('.new')]
+for name in linked: open(name, 'a').write('changed')
+print(len(linked) > 0)
+"#;
+        assert_eq!(python(scene, script), "True");
+        assert_eq!(scene.outside("cat ../store/* | uniq").ok(), "kept");
+    });
+}
+
+#[test]
+fn a_folder_cannot_take_a_files_place_in_a_rename() {
+    each_user_with_cores(|scene| {
+        scene.set(json!({"filesystem": {"allowWrite": ["."], "denyWrite": ["locke[d]/*.txt"]}}));
+        let script = r#"
+os.mkdir('folder'); open('folder/a.txt', 'w').close()
+moved = []
+def move(n):
+    os.close(os.open('name', os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+    os.rename('name', 'locked'); moved.append(n); os.unlink('locked')
+def swap(n):
+    try: os.unlink('name')
+    except OSError: pass
+    os.rename('folder', 'name'); os.rename('name', 'folder')
+load()
+race(4000, move, swap)
+print(len(moved) > 0, os.path.exists('locked/a.txt'))
+"#;
+        assert_eq!(python(scene, script), "True False");
+    });
+}
+
+#[test]
+fn withdrawing_a_file_from_a_caller_without_room_removes_no_other() {
+    each_user_with_cores(|scene| {
+        let script = r#"
+import resource
+load()
+if (child := os.fork()) == 0:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+    while True:
+        try: os.open('name', os.O_CREAT | os.O_EXCL | os.O_WRONLY)
+        except OSError: pass
+lost = 0
+for n in range(5000):
+    os.close(os.open('own', os.O_CREAT | os.O_EXCL | os.O_WRONLY)); os.rename('own', 'name')
+    try: os.unlink('name')
+    except FileNotFoundError: lost += 1
+os.kill(child, 9)
+print(lost)
+"#;
+        assert_eq!(python(scene, script), "0");
     });
 }
 

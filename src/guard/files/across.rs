@@ -49,8 +49,8 @@ fn same_on_host(root: &OwnedFd, held: &Stat, path: &Path, flags: OFlags) -> Resu
         .ok_or(Errno::XDEV)
 }
 
-/// The folders that one thread last linked from and to, in the guard's own copy of the host's mounts. A
-/// descriptor keeps its inode's number from being used again, so none goes out of date.
+/// The folders that one thread last linked from and to, in the guard's own copy of the host's mounts.
+/// On a local filesystem a descriptor keeps its inode's number from being used again.
 #[derive(Default)]
 pub struct HostFolders(RefCell<VecDeque<(FileId, Arc<OwnedFd>)>>);
 
@@ -151,20 +151,19 @@ impl Request<'_> {
     }
 
     /// Renames, within one mount or not.
-    pub(super) fn rename_across(&self, from: &Entry, to: &Entry, flags: RenameFlags) -> Result<()> {
-        match renameat_with(
-            &from.folder,
-            from.spelled(),
-            &to.folder,
-            to.spelled(),
-            flags,
-        ) {
-            Err(Errno::XDEV) => renameat_with(
-                self.folder_beyond_mounts(from)?,
-                from.spelled(),
-                self.folder_beyond_mounts(to)?,
-                to.spelled(),
-                flags,
+    pub(super) fn rename_across(
+        &mut self,
+        from: &Entry,
+        to: &Entry,
+        flags: RenameFlags,
+    ) -> Result<()> {
+        let rename = |old: &OwnedFd, new: &OwnedFd| {
+            renameat_with(old, from.spelled(), new, to.spelled(), flags)
+        };
+        match self.act_on(&[from, to], || rename(&from.folder, &to.folder)) {
+            Err(Errno::XDEV) => rename(
+                &self.folder_beyond_mounts(from)?,
+                &self.folder_beyond_mounts(to)?,
             ),
             done => done,
         }

@@ -39,7 +39,7 @@ impl Request<'_> {
         self.permit_entry(entry, Change::Make(kind))?;
         self.keep(&entry.path, Keep::State)?;
         self.confirm_with_umask()?;
-        act()?;
+        self.act_on(&[entry], act)?;
         self.note_made(entry);
         Ok(DONE)
     }
@@ -105,7 +105,11 @@ impl Request<'_> {
         self.permit_entry(&entry, Change::Remove)?;
         self.keep(&entry.path, Keep::File)?;
         self.confirm()?;
-        self.unlinking(&entry, |_| unlinkat(&entry.folder, entry.spelled(), flags))?;
+        self.unlinking(&entry, |request| {
+            request.act_on(&[&entry], || {
+                unlinkat(&entry.folder, entry.spelled(), flags)
+            })
+        })?;
         Ok(DONE)
     }
 }

@@ -89,7 +89,7 @@ impl Request<'_> {
     pub(super) fn unlinking(
         &mut self,
         entry: &Entry,
-        act: impl FnOnce(&Self) -> Result<()>,
+        act: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
         let own = &self.state.files.links.own;
         let bearer = || file_id(entry.folder.as_fd(), entry.name.as_ref()).ok();

@@ -16,6 +16,7 @@ mod reads;
 mod recording;
 mod scans;
 mod siblings;
+mod slow;
 mod special;
 mod trees;
 mod watcher;
@@ -26,8 +27,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 pub(crate) use across::HostFolders;
-use config_translator::policy::files::{Change, UNLISTED, is_plain_name, protected_name};
-use config_translator::policy::git::{Host, Part, REPOSITORY, is_dot_git, repository_of};
+use config_translator::policy::files::{Change, UNLISTED, protected_name};
+use config_translator::policy::git::{Host, REPOSITORY, is_dot_git, repository_of};
 use config_translator::policy::{Rule, Verdict};
 use git::Judged;
 pub use mediated::{MEDIATED_CALLS, MEDIATED_FDS};
@@ -35,7 +36,7 @@ pub use open::Opening;
 pub(crate) use plain::Plain;
 use recording::Keep;
 pub use recording::Recording;
-use rustix::fs::{Access, AtFlags, CWD, FileType, Statx, StatxFlags, accessat, statx};
+use rustix::fs::{Access, AtFlags, CWD, Statx, StatxFlags, accessat, statx};
 use rustix::io::{Errno, Result};
 use srt_protocol::events::{AuditRecord, BEYOND_CEILING, CEILING, Operation};
 
@@ -128,7 +129,8 @@ impl Request<'_> {
         if self.state.files.made.len() < MAX_MADE
             && let Ok(id) = file_id(folder, name)
         {
-            self.state.files.made.insert(id, self.state.nest.newest);
+            let newest = self.state.nest.newest;
+            self.state.files.made.insert(id, newest);
         }
     }
 
@@ -263,27 +265,8 @@ impl Request<'_> {
             .unwrap_or(verdict)
     }
 
-    /// Whether `change` could alter the verdict on a slow act, or have its own altered by one.
-    fn could_race(&self, path: &Path, change: Change) -> bool {
-        let device = |folder: &Path| {
-            let found = statx(CWD, folder, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
-            found
-                .map(|found| (found.stx_dev_major, found.stx_dev_minor))
-                .ok()
-        };
-        self.state.acts.under_way.iter().any(|act| {
-            let theirs = device(format!("/proc/self/fd/{}", act.folder).as_ref());
-            !is_plain_name(path)
-                || change.makes_symlink()
-                || change == Change::Arrive(FileType::Directory)
-                || (path.parent().and_then(device).zip(theirs))
-                    .is_none_or(|(own, theirs)| own == theirs)
-                || Part::of(path).is_some()
-        })
-    }
-
     fn permit(&mut self, path: &Path, change: Change) -> Result<Option<Judged>> {
-        if self.could_race(path, change) {
+        if self.could_race(path) {
             self.is_behind = true;
             return Err(Errno::AGAIN);
         }

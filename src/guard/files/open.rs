@@ -217,12 +217,8 @@ impl Request<'_> {
         self.keep(&entry.path, Keep::State)?;
         self.confirm_with_umask()?;
         // Only the host, or another sandbox, can have put a symlink there since.
-        let opened = openat(
-            &entry.folder,
-            &entry.name,
-            flags | OFlags::NOFOLLOW | OURS,
-            mode,
-        )?;
+        let ours = flags | OFlags::NOFOLLOW | OURS;
+        let opened = self.act_on(&[&entry], || openat(&entry.folder, &entry.name, ours, mode))?;
         let options = AddFdOptions::new(flags.contains(OFlags::CLOEXEC));
         self.note_made(&entry);
         Ok(Reply::Made(opened, options, entry))

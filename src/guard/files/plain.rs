@@ -12,7 +12,7 @@ use std::sync::{Arc, MutexGuard};
 
 use config_translator::policy::files::{Change, is_kernels, is_plain_name};
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Statx, StatxAttributes,
+    AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Statx, StatxAttributes, fstat,
     linkat, makedev, mkdirat, openat, openat2, renameat_with, unlinkat,
 };
 use rustix::io::{Errno, Result};
@@ -24,7 +24,7 @@ use crate::calls::{At, Call};
 use crate::domain::Watch;
 use crate::identity::Identity;
 use crate::lookup::{Entry, FOLDER, is_plain_and_absolute, split};
-use crate::order::{Moment, Order};
+use crate::order::{Act, Moment, Order};
 use crate::procfs::Status;
 use crate::request::{DONE, Reply, Request};
 use crate::worker::Worker;
@@ -106,10 +106,15 @@ impl<'a> Plain<'a> {
             status: None,
             was_overtaken: Cell::new(false),
         };
-        // Served alone, it would overtake the next in turn.
+        own.attempting(|own| own.attempt(call))
+    }
+
+    /// Begins `call` again if it is overtaken. Served alone, it would overtake the next in turn.
+    fn attempting<T>(&mut self, call: impl Fn(&mut Self) -> Option<T>) -> Option<T> {
         for _ in 0..ATTEMPTS {
-            match own.attempt(call) {
-                None if own.was_overtaken.take() => own.began = order.now(),
+            self.began = self.order.now();
+            match call(self) {
+                None if self.was_overtaken.take() => {}
                 served => return served,
             }
         }
@@ -194,12 +199,12 @@ impl<'a> Plain<'a> {
                 .iter()
                 .for_each(|(entry, _)| _ = inspect(entry.folder.as_fd(), ".git".as_ref()));
         }
-        let mut state = self.order.judging();
+        let state = Some(self.order.judging()).filter(|state| state.acts.admit_plain())?;
         if !state.acts.are_unchanged(self.began, inodes) {
             self.was_overtaken.set(true);
             return None;
         }
-        let mut request = Request::new(self.source, self.id, self.caller, &mut state).ok()?;
+        let mut request = Request::new(self.source, self.id, self.caller, state).ok()?;
         request.is_silent = true;
         request.take_notices();
         let files = &request.domain.policy.files;
@@ -207,10 +212,8 @@ impl<'a> Plain<'a> {
             && (changes.iter()).all(|(entry, change)| request.permits_plainly(entry, *change))
             && request.confirm().is_ok();
         is_allowed.then(|| {
-            request
-                .state
-                .acts
-                .begin(self.id, last.folder.as_raw_fd(), inodes);
+            let act = Act::plain(self.id, last.folder.as_raw_fd(), inodes);
+            request.state.acts.under_way.push(act);
             Permit {
                 order: self.order,
                 id: self.id,
@@ -241,11 +244,31 @@ impl<'a> Plain<'a> {
         let ours = OFlags::EXCL | OFlags::CLOEXEC | OFlags::NOCTTY;
         let made = openat(&entry.folder, &entry.name, flags | ours, mode);
         drop(permit.end());
+        let file = match made {
+            Err(Errno::EXIST) if !is_exclusive => return None,
+            Err(errno) => return Some(Err(errno)),
+            Ok(file) => file,
+        };
         let options = AddFdOptions::new(flags.contains(OFlags::CLOEXEC));
-        match made {
-            Err(Errno::EXIST) if !is_exclusive => None,
-            made => Some(made.map(|file| Reply::Made(file, options, entry))),
+        let given = self.source.listener.give(self.id, file.as_fd(), options);
+        if given == Err(Errno::MFILE) {
+            self.attempting(|own| own.withdraw(&entry, &file));
         }
+        Some(given.map(|number| Reply::Value(number.into())))
+    }
+
+    /// Removes a new file for which the caller has no room. The kernel would not have made it.
+    fn withdraw(&self, entry: &Entry, file: &OwnedFd) -> Option<Result<()>> {
+        let (named, own) = (
+            bearer(entry).ok()?,
+            inspect(file.as_fd(), "".as_ref()).ok()?,
+        );
+        let is_unused = id_in(&named) == id_in(&own) && fstat(file).ok()?.st_size == 0;
+        let inodes = is_unused.then_some([Some(own.stx_ino), None])?;
+        let permit = self.permit(&[(entry, Change::Remove)], inodes)?;
+        let removed = unlinkat(&entry.folder, &entry.name, AtFlags::empty());
+        drop(permit.end());
+        Some(removed)
     }
 
     fn make_folder(&mut self, at: At, mode: Mode) -> Option<Result<Reply>> {
@@ -287,17 +310,20 @@ impl<'a> Plain<'a> {
         let linked = linkat(old, &from.name, new, &to.name, AtFlags::empty());
         let (domain, count) = (permit.domain, file.stx_nlink.into());
         let mut state = permit.end();
-        if linked.is_ok() {
-            (state.files.links).note_linked((id_in(&file), count), count == 1, domain);
+        match linked {
+            Ok(()) => (state.files.links).note_linked((id_in(&file), count), count == 1, domain),
+            // A remote filesystem may have given a removed folder's number to another.
+            Err(Errno::NOENT | Errno::STALE) if on_host.is_some() => return None,
+            Err(errno) => return Some(Err(errno)),
         }
-        Some(linked.map(|()| DONE))
+        Some(Ok(DONE))
     }
 
     /// The folder `id` that holds `entry`, where no mount parts it from the rest of its filesystem.
     fn on_host(&self, entry: &Entry, id: FileId) -> Option<Arc<OwnedFd>> {
         self.worker.host_folders.get(id, || {
-            let mut state = self.order.state();
-            let request = Request::new(self.source, self.id, self.caller, &mut state).ok()?;
+            let state = self.order.judging();
+            let request = Request::new(self.source, self.id, self.caller, state).ok()?;
             let (root, _) = request.state.files.unmasked.as_ref()?;
             Some((Arc::clone(root), request.host_path(entry.path.parent()?)))
         })

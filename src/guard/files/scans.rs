@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use config_translator::policy::git::{Host, PathCache};
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 
 use super::Change;
 use super::watcher::Notice;
@@ -24,6 +24,7 @@ impl Request<'_> {
             unmasked: self.state.files.unmasked.as_ref().map(|(_, path)| &**path),
             is_held: &|path| self.is_held(path),
             watch: &|_, _, _| true,
+            is_stalled: &|folder| self.is_stalled(folder),
         })
     }
 
@@ -59,6 +60,10 @@ impl Request<'_> {
         let domain = self.domain.clone();
         if domain.git_paths().is_current(path) {
             return Ok(());
+        }
+        if path.parent().is_some_and(|folder| self.is_stalled(folder)) {
+            self.is_behind = true;
+            return Err(Errno::AGAIN);
         }
         let sizes = || {
             self.state

@@ -47,7 +47,11 @@ pub fn protected_names() -> impl Iterator<Item = ProtectedName> {
 
 /// The project's name that `path` ends with.
 pub fn protected_name(path: &Path) -> Option<&'static str> {
-    let last = path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').next()?;
+    let last = path
+        .as_os_str()
+        .as_bytes()
+        .rsplit(|byte| *byte == b'/')
+        .next()?;
     LAST_PARTS.children(&fold(OsStr::from_bytes(last))).next()?;
     let path = fold(path.as_os_str());
     let mut found = None;
@@ -154,8 +158,9 @@ impl NameNode {
             .literals
             .binary_search_by(|node| node.folded.bytes().cmp(part.bytes()));
         let wildcards = self.wildcards.iter();
-        (literal.ok().map(|index| &self.literals[index]).into_iter())
-            .chain(wildcards.filter(move |node| could_fit(&node.folded, part) && fits(&node.folded, part)))
+        (literal.ok().map(|index| &self.literals[index]).into_iter()).chain(
+            wildcards.filter(move |node| could_fit(&node.folded, part) && fits(&node.folded, part)),
+        )
     }
 
     /// Visits this node and each that the folded `path` passes from it, with what is left of `path`.

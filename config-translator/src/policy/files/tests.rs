@@ -252,3 +252,79 @@ fn without_a_guard_the_names_beyond_a_symlink_become_denied_paths() {
     assert!(is_denied("work/config/fish").is_some() && is_denied("work/.kiro/hooks").is_some());
     assert!(is_denied("work/config").is_none());
 }
+
+/// Settings of every kind, which are tried in pairs.
+fn rules() -> [Value; 10] {
+    [
+        json!({"allowWrite": ["~"]}),
+        json!({"allowWrite": ["a/b"]}),
+        json!({"denyWrite": ["a/b/x"]}),
+        json!({"denyWrite": ["**/*.key", "a/B"]}),
+        json!({"denyWrite": ["a/*/x"]}),
+        json!({"denyRead": ["a"], "allowRead": ["a/b"]}),
+        json!({"denyRead": ["**/.env"]}),
+        json!({"denyRead": ["a/b/.env"]}),
+        json!({"askWrite": ["a/b/x"]}),
+        json!({"unprotect": [".vscode"]}),
+    ]
+}
+
+#[test]
+fn a_folders_verdict_allows_only_what_the_whole_judgement_does() {
+    use crate::policy::git::{Host, PathCache};
+    use rustix::fs::FileType::{Directory, RegularFile};
+
+    let folders = "work work/a work/a/b work/a/B work/a/b/c work/a/.claude work/a/.vscode work/a/own \
+        work/a/.git work/a/.git/hooks work/a/.git/objects work/a/.git/modules/m work/a/b/.config \
+        work/bare work/bare/hooks home home/.config home/.config/fish home/c other";
+    let names = "x X b z.key .env .env~ .env.swp .git HEAD config hooks own .bashrc settings.json \
+        pre-push more linked mise.toml fish config.worktree commondir";
+    let tree = Tree::new(&["work/a/b/.env", "work/bare/HEAD", "work/a/.git/HEAD"]);
+    let repositories = "work/a/.git/refs work/bare/refs work/bare/objects";
+    for folder in folders.split_whitespace().chain(repositories.split(' ')) {
+        fs::create_dir_all(tree.at(folder)).unwrap();
+    }
+    let config = "[core]\nhooksPath = own\n[include]\npath = ../b/c/more\n";
+    fs::write(tree.at("work/a/.git/config"), config).unwrap();
+    symlink("c/linked", tree.at("work/a/b/.profile")).unwrap();
+    let (rules, mut allowed) = (rules(), 0);
+    let pairs = (0..rules.len()).flat_map(|one| (0..=one).map(move |other| [one, other]));
+    for pair in pairs {
+        let mut settings = json!({"allowWrite": ["."]});
+        for (key, list) in pair.iter().flat_map(|at| rules[*at].as_object().unwrap()) {
+            let entries = settings.as_object_mut().unwrap().entry(key);
+            let entries = entries.or_insert(json!([])).as_array_mut().unwrap();
+            entries.extend(list.as_array().unwrap().clone());
+        }
+        let (policy, mut cache) = (tree.policy(settings.clone()), PathCache::default());
+        let host = Host::new(&policy);
+        for folder in folders.split_whitespace() {
+            for name in names.split_whitespace() {
+                let path = tree.at(folder).join(name);
+                cache.refresh(&host, &path);
+                let verdict = cache.folder_verdict(&policy, &path);
+                for change in [
+                    Change::Make(RegularFile),
+                    Change::Make(Directory),
+                    Change::Arrive(RegularFile),
+                    Change::Arrive(Directory),
+                    Change::Attributes(RegularFile),
+                    Change::Write,
+                    Change::Alias,
+                    Change::Remove,
+                    Change::Leave,
+                ] {
+                    if verdict.is_some_and(|folder| folder.allows(&policy, &path, change)) {
+                        let whole = (
+                            host.judge_by_name(&path, change).allowed,
+                            host.judge_on_disk(&cache, &path, change),
+                        );
+                        assert_eq!(whole, (true, Ok(None)), "{change:?} {path:?} {settings}");
+                        allowed += 1;
+                    }
+                }
+            }
+        }
+    }
+    assert!(allowed > 1000, "{allowed}");
+}

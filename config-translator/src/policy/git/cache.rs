@@ -125,8 +125,11 @@ impl PathCache {
         let (now, full) = (Instant::now(), self.size + MAX_FOUND);
         if !self.is_fresh(Path::new(GLOBAL), now) {
             self.scan(host, Path::new(GLOBAL), full);
-            self.due
-                .extend(host.files.protected_roots().map(Path::to_owned));
+            // A scan that has only expired stands until the next round, if a new one would have to wait.
+            let may_stand =
+                |root: &Path| self.fresh.contains_key(root.as_os_str()) && (host.is_stalled)(root);
+            let roots = host.files.protected_roots().filter(|root| !may_stand(root));
+            self.due.extend(Vec::from_iter(roots.map(Path::to_owned)));
         }
         self.search(host);
         let bearing = folders_above(path).chain([Path::new(DENIALS)]);

@@ -43,6 +43,8 @@ pub struct Host<'a> {
     pub is_held: &'a dyn Fn(&Path) -> bool,
     /// Watches the second path for the scan of the first, and says whether it could.
     pub watch: &'a dyn Fn(&Path, &Path, Interest) -> bool,
+    /// Whether the filesystem of a folder is known not to answer just now.
+    pub is_stalled: &'a dyn Fn(&Path) -> bool,
 }
 
 impl<'a> Host<'a> {
@@ -54,6 +56,7 @@ impl<'a> Host<'a> {
             unmasked: None,
             is_held: &|_| false,
             watch: &|_, _, _| true,
+            is_stalled: &|_| false,
         }
     }
 
