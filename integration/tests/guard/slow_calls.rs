@@ -49,13 +49,19 @@ impl<'a> Far<'a> {
         Self(scene, server)
     }
 
-    fn stall(&self, operation: &str) {
-        let _ = std::fs::remove_file(self.0.base.join("waiting"));
-        self.0.write("../stalled", operation);
-    }
-
-    fn await_call(&self) {
-        eventually("a call that waits", || self.0.has("../waiting"));
+    /// Runs `slow` in a sandbox, and `then` once the first has come to wait for `operation`.
+    fn stall(&self, (operation, slow): (&str, &str), then: &str) -> Talk {
+        let scene = self.0;
+        let script =
+            format!("touch first; echo ready; read line; {slow} & read line; {then}; wait $!");
+        let mut running = Talk::start(scene.srt().args(["sh", "-c", &script]));
+        assert_eq!(running.hear(), "ready");
+        let _ = std::fs::remove_file(scene.base.join("waiting"));
+        scene.write("../stalled", operation);
+        running.say("go");
+        eventually("a call that waits", || scene.has("../waiting"));
+        running.say("go on");
+        running
     }
 
     fn is_waiting(&self) -> bool {
@@ -94,7 +100,7 @@ fn each_user_with_fuse(test: impl Fn(&Scene, &Far<'_>) + Sync) {
 
 #[test]
 fn a_slow_call_holds_up_no_other() {
-    each_user_with_fuse(|scene, far| {
+    each_user_with_fuse(|_, far| {
         let others = "mkdir d; echo a > d/a; echo b >> d/a; chmod 600 d/a; ln d/a d/b; mv d/b d/c; \
             ln -s a d/s; mv d e; rm -r e; curl -s http://refused.test";
         for (operation, call) in [
@@ -113,13 +119,9 @@ fn a_slow_call_holds_up_no_other() {
             ("symlink", "ln -s a far/slow.link"),
             ("create", "ln -sf far near; touch near/slow.linked"),
         ] {
-            far.stall(operation);
-            let script = format!(
-                "touch first; {call} & read line; (set -e; {others}) >/dev/null; echo others; wait $!"
-            );
-            let mut running = Talk::start(scene.srt().args(["sh", "-c", &script]));
-            far.await_call();
-            assert_eq!(running.say("go").hear(), "others", "{call}");
+            let others = format!("(set -e; {others}) >/dev/null; echo $?");
+            let mut running = far.stall((operation, call), &others);
+            assert_eq!(running.hear(), "0", "{call}");
             assert!(far.is_waiting(), "{call}");
             far.answer();
             assert_eq!(running.end(), Some(0), "{call}");
@@ -131,13 +133,12 @@ fn a_slow_call_holds_up_no_other() {
 fn a_write_root_with_a_slow_call_is_not_scanned_meanwhile() {
     each_user_with_fuse(|scene, far| {
         scene.set(json!({"filesystem": {"allowWrite": [".", "far"]}}));
-        far.stall("mkdir");
         // Scans expire after two seconds.
-        let script =
-            "touch first; mkdir far/slow & read line; sleep 2.1; touch second; echo passed; wait";
-        let mut running = Talk::start(scene.srt().args(["sh", "-c", script]));
-        far.await_call();
-        assert_eq!(running.say("go").hear(), "passed");
+        let mut running = far.stall(
+            ("mkdir", "mkdir far/slow"),
+            "sleep 2.1; touch second; echo $?",
+        );
+        assert_eq!(running.hear(), "0");
         assert!(far.is_waiting());
         far.answer();
         assert_eq!(running.end(), Some(0));
@@ -158,25 +159,31 @@ fn a_stream_of_slow_calls_starves_no_other() {
 #[test]
 fn a_slow_call_does_not_put_off_the_timeout() {
     each_user_with_fuse(|scene, far| {
-        scene.set(json!({"filesystem": {"allowWrite": ["."]}, "resources": {"timeout": "2s"}}));
-        far.stall("mkdir");
-        let mut running = Talk::start(scene.srt().args(["mkdir", "far/slow"]));
-        far.await_call();
+        scene.set(json!({"filesystem": {"allowWrite": ["."]}, "resources": {"timeout": "5s"}}));
+        let mut running = far.stall(("mkdir", "mkdir far/slow"), "true");
+        assert_eq!(running.end(), Some(124));
+        assert!(far.is_waiting());
+    });
+}
+
+#[test]
+fn nor_does_one_that_holds_up_the_whole_guard() {
+    each_user_with_fuse(|scene, far| {
+        scene.set(json!({"filesystem": {"allowWrite": ["."]}, "resources": {"timeout": "3s"}}));
+        scene.outside("mkdir ../backing/slow").ok();
+        let mut running = far.stall(("mkdir", "mkdir far/slow/objects"), "true");
         assert_eq!(running.end(), Some(124));
         assert!(far.is_waiting());
     });
 }
 
 /// Runs `slow`, and `other` while that waits. Says whether `other` passed it.
-fn passes(scene: &Scene, far: &Far<'_>, (operation, slow): (&str, &str), other: &str) -> bool {
-    far.stall(operation);
-    let script = format!(
-        "touch first; {slow} & read line; ({other}; touch passed) & \
-        for n in $(seq 40); do [ -e passed ] || sleep 0.05; done; echo waited; wait"
+fn passes(scene: &Scene, far: &Far<'_>, slow: (&str, &str), other: &str) -> bool {
+    let then = format!(
+        "({other}; touch passed) & for n in $(seq 40); do [ -e passed ] || sleep 0.05; done; echo waited"
     );
-    let mut running = Talk::start(scene.srt().args(["sh", "-c", &script]));
-    far.await_call();
-    assert_eq!(running.say("go").hear(), "waited");
+    let mut running = far.stall(slow, &then);
+    assert_eq!(running.hear(), "waited");
     let has_passed = scene.has("passed");
     far.answer();
     running.end();
@@ -187,10 +194,9 @@ fn passes(scene: &Scene, far: &Far<'_>, (operation, slow): (&str, &str), other: 
 #[test]
 fn a_call_that_could_race_a_slow_one_waits_for_it() {
     each_user_with_fuse(|scene, far| {
-        let setup = "mkdir -p ../backing/a/b ../backing/c/slow/inner local; git init -q";
+        let setup = "mkdir -p ../backing/a/b ../backing/c/slow/inner; git init -q";
         scene.outside(setup).ok();
         let making = ("create", "touch far/a/b/slow.$$.$(date +%N)");
-        assert!(passes(scene, far, making, "mv local other"));
         assert!(!passes(
             scene,
             far,
@@ -198,6 +204,12 @@ fn a_call_that_could_race_a_slow_one_waits_for_it() {
             "mv far/a far/z; mv far/z far/a"
         ));
         assert!(!passes(scene, far, making, "git config user.name other"));
+        assert!(passes(
+            scene,
+            far,
+            making,
+            "git config user.name >/dev/null"
+        ));
         let moving = ("rename", "mv far/c/slow far/c/moved");
         assert!(!passes(scene, far, moving, "touch far/c/slow/inner/file"));
     });

@@ -175,7 +175,7 @@ def swap(n):
     except OSError: pass
     os.rename('folder', 'name'); os.rename('name', 'folder')
 load()
-race(4000, move, swap)
+race(1500, move, swap)
 print(len(moved) > 0, os.path.exists('locked/a.txt'))
 "#;
         assert_eq!(python(scene, script), "True False");

@@ -45,7 +45,7 @@ impl Request<'_> {
     pub(super) fn could_race(&self, path: &Path) -> bool {
         let is_apart = |act: &Act| {
             let folder = folder_of(act);
-            let is_apart = device(path.parent()?)? != device(&folder)?
+            let is_apart = path.ancestors().skip(1).find_map(device)? != device(&folder)?
                 && !is_within(&folder.read_link().ok()?, path)
                 && !(act.names.iter()).any(|name| is_within(path, name) || is_within(name, path));
             Some(is_apart)

@@ -4,12 +4,14 @@
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::Signal;
 use rustix::io::Errno;
 use rustix::process::{
-    Pid, WaitOptions, getegid, geteuid, getpid, kill_process, set_child_subreaper, waitpid,
+    Pid, PidfdFlags, WaitOptions, getegid, geteuid, getpid, kill_process, pidfd_open,
+    set_child_subreaper, waitpid,
 };
 use rustix::thread::UnshareFlags;
 use srt_protocol::control::{Claim, Exit, Spawn, Text};
@@ -34,6 +36,9 @@ use crate::control::{Backend, Commands, LiveRules, Server, Session};
 use crate::options::RunOptions;
 
 const ENDING: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+
+/// How long init may take to end once it is killed.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Our child, which is ended when this is dropped.
 struct Init {
@@ -67,7 +72,12 @@ impl Drop for Init {
     fn drop(&mut self) {
         let _ = kill_process(self.pid, rustix::process::Signal::KILL);
         if self.is_awaited || !self.has_ended {
-            let _ = waitpid(Some(self.pid), WaitOptions::empty());
+            // Not even SIGKILL ends a call that a FUSE server has begun.
+            let has_gone = pidfd_open(self.pid, PidfdFlags::empty())
+                .map(|init| srt_sys::poll::is_ready_within(init, PATIENCE));
+            if has_gone != Ok(false) {
+                let _ = waitpid(Some(self.pid), WaitOptions::empty());
+            }
         }
         if !self.has_namespaces && !self.has_ended {
             descendants::end_all();
