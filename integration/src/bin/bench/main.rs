@@ -3,6 +3,7 @@
 //! Each figure is the median of interleaved runs of the whole command, start-up included. The
 //! arguments name the parts to run. With none, all are run.
 
+mod calls;
 mod cluster;
 mod engine;
 mod hidden;
@@ -15,10 +16,11 @@ mod work;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-const PARTS: [(&str, fn()); 12] = [
+const PARTS: [(&str, fn()); 13] = [
     ("start", start::run),
     ("memory", memory::run),
     ("files", work::files),
+    ("calls", calls::run),
     ("hidden", hidden::run),
     ("cargo", work::cargo),
     ("npm", work::npm),
