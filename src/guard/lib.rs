@@ -226,7 +226,8 @@ impl Guard {
                 0 => self.shared.take_call(source, worker),
                 _ => self.shared.relieve(source, worker),
             }
-        } else if !events.is_empty() {
+        } else if events.contains(PollFlags::HUP) {
+            // ERR says only that a signal came while the kernel waited for the filter's lock.
             self.listeners.retain(|other| !Arc::ptr_eq(source, other));
             self.shared.order.state().identities.restore();
             self.with_recording(|recording| recording.note_gone(source.command));

@@ -114,9 +114,20 @@ pub(crate) struct Turn<'a> {
 }
 
 impl Turn<'_> {
-    /// Ends a call that has changed no name.
-    pub fn leave_unchanged(mut self) {
-        self.has_changed = false;
+    pub fn end(mut self, has_changed: bool) {
+        self.has_changed = has_changed;
+    }
+
+    /// Waits until one of the acts that are under way has ended, while other calls go on.
+    pub fn await_an_act(mut self) {
+        let awaited = Vec::from_iter(self.acts.under_way.iter().map(|act| act.id));
+        let is_listed = |state: &State, id| state.acts.under_way.iter().any(|act| act.id == id);
+        self.acts.behind += 1;
+        self.order.wake(&self);
+        while !awaited.is_empty() && awaited.iter().all(|id| is_listed(&self, *id)) {
+            self.state = (self.state.take()).map(|state| self.order.sleep(state, Duration::MAX));
+        }
+        self.acts.behind -= 1;
     }
 
     /// Lists `act` and lets the state go, until [`Self::resume`].
@@ -239,15 +250,5 @@ impl Order {
         }
         state.acts.queued -= 1;
         state
-    }
-
-    /// Waits for the slow acts, while other calls go on.
-    pub fn await_slow_acts(&self) {
-        let mut state = self.state();
-        state.acts.behind += 1;
-        while state.acts.under_way.iter().any(Act::is_slow) {
-            state = self.sleep(state, Duration::MAX);
-        }
-        state.acts.behind -= 1;
     }
 }

@@ -90,9 +90,7 @@ impl Worker {
         word: &Word,
         has_remote_mounts: bool,
     ) {
-        while !Self::try_alone(shared, source, notification, word, has_remote_mounts) {
-            shared.order.await_slow_acts();
-        }
+        while !Self::try_alone(shared, source, notification, word, has_remote_mounts) {}
     }
 
     /// Asks the filesystems of a call's files about them, so that one which does not answer holds up
@@ -111,7 +109,7 @@ impl Worker {
         Some(())
     }
 
-    /// Says whether the call was served. If not, it could race a slow act.
+    /// Says whether the call was served. If not, it could have raced a slow act, and one has ended.
     fn try_alone(
         shared: &Shared,
         source: &Arc<Source>,
@@ -128,13 +126,17 @@ impl Worker {
         };
         request.has_remote_mounts = has_remote_mounts;
         let outcome = request.serve(source, notification, word);
-        let mut state = request.state;
+        let (mut state, has_written) = (request.state, request.has_written);
         let mut has_news = state.nest.newest != newest;
         match outcome {
-            Outcome::Behind => return false,
+            Outcome::Behind => {
+                state.await_an_act();
+                return false;
+            }
             Outcome::Ended => {}
             Outcome::Parked(parked) if parked.is_act() => {
-                state.leave_unchanged();
+                // It may have put a copy in the place of a file that is linked from outside.
+                state.end(has_written);
                 if let Some(parked) = parked.act() {
                     shared.order.state().parked.push(parked);
                     has_news = true;

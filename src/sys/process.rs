@@ -182,7 +182,7 @@ pub fn write_memory(pid: Pid, address: u64, from: &[u8]) -> Result<usize> {
 }
 
 /// Another process's soft and hard limits on `resource`.
-pub(crate) fn limits(pid: Pid, resource: u32) -> Result<[u64; 2]> {
+pub fn limits(pid: Pid, resource: u32) -> Result<[u64; 2]> {
     let mut limits = [0u64; 2];
     // SAFETY: with no new limits the kernel only writes the two old ones.
     check(unsafe {

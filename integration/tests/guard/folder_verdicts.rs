@@ -4,10 +4,11 @@ use integration::{Scene, Talk, each_user};
 use serde_json::json;
 
 /// Makes files in `a/b/c` until the verdict is remembered, lets the host run `change`, and makes
-/// `a/b/c/x`. Says whether that file reached the host.
+/// `a/b/c/x`: as the first call after that, and as the second. Says whether that file reached the host.
 fn makes_after(scene: &Scene, setup: &str, change: &str) -> bool {
     scene.start_over(&format!("mkdir -p a/b/c; {setup}"));
-    let script = "touch a/b/c/1 a/b/c/2 a/b/c/3 && echo ready && read line && touch a/b/c/x";
+    let script =
+        "touch a/b/c/1 a/b/c/2 a/b/c/3 && echo ready && read line && touch a/b/c/x a/b/c/x";
     let mut running = Talk::start(scene.srt().args(["sh", "-c", script]));
     assert_eq!(running.hear(), "ready");
     scene.outside(change).ok();
@@ -24,6 +25,10 @@ fn what_the_host_does_meanwhile_counts_at_once() {
             ("git init -q", "git config include.path ../a/b/c/x"),
             ("git init -q", "ln -s ../../a/b/c/x .git/hooks/pre-push"),
             ("true", "cd a/b; git init -q; git config core.hooksPath c"),
+            (
+                "git init -q beside",
+                "git -C beside config core.hooksPath ../a/b/c",
+            ),
             ("true", "ln -s a/b/c/x .bashrc"),
             ("true", "ln -s b/c/x a/.bashrc"),
             (
@@ -33,6 +38,17 @@ fn what_the_host_does_meanwhile_counts_at_once() {
         ] {
             assert!(!makes_after(scene, setup, change), "{change}");
         }
+    });
+}
+
+#[test]
+fn so_does_a_folder_that_takes_anothers_place_far_down() {
+    each_user(|scene| {
+        let setup = "mkdir -p 1/2/3/4/c; rm -r a/b; ln -s ../1/2/3/4 a/b; rm -rf ../next; mkdir -p ../next/c";
+        let change = "mv 1/2/3/4 1/2/3/old; mv ../next 1/2/3/4";
+        assert!(makes_after(scene, setup, change));
+        let setup = format!("{setup}; cd ../next; git init -q; git config core.hooksPath c");
+        assert!(!makes_after(scene, &setup, change));
     });
 }
 

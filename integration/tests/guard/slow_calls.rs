@@ -4,7 +4,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use integration::hosts::with_internet;
-use integration::{Run, Scene, Talk, User, eventually, require};
+use integration::{Run, Scene, Talk, User, descendants, eventually, is_alive, require};
+use rustix::process::Pid;
 use serde_json::json;
 
 /// Shows `backing` at `work/far`. While `stalled` exists, the operation that it names waits on any path with
@@ -54,7 +55,7 @@ impl<'a> Far<'a> {
         let scene = self.0;
         let script =
             format!("touch first; echo ready; read line; {slow} & read line; {then}; wait $!");
-        let mut running = Talk::start(scene.srt().args(["sh", "-c", &script]));
+        let mut running = Talk::start(scene.srt().args(["--quiet", "sh", "-c", &script]));
         assert_eq!(running.hear(), "ready");
         let _ = std::fs::remove_file(scene.base.join("waiting"));
         scene.write("../stalled", operation);
@@ -171,8 +172,15 @@ fn nor_does_one_that_holds_up_the_whole_guard() {
     each_user_with_fuse(|scene, far| {
         scene.set(json!({"filesystem": {"allowWrite": ["."]}, "resources": {"timeout": "3s"}}));
         scene.outside("mkdir ../backing/slow").ok();
-        let mut running = far.stall(("mkdir", "mkdir far/slow/objects"), "true");
+        let slow = "trap '' TERM; mkdir far/slow/objects";
+        let mut running = far.stall(("mkdir", slow), "(sleep 1000; true) & sleep 1000");
+        let processes = descendants(running.pid());
+        let is_workload = |pid: &&Pid| {
+            std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sh\n")
+        };
+        let workload = Vec::from_iter(processes.iter().filter(is_workload));
         assert_eq!(running.end(), Some(124));
+        assert!(!workload.is_empty() && !workload.iter().any(|pid| is_alive(**pid)));
         assert!(far.is_waiting());
     });
 }
@@ -210,6 +218,9 @@ fn a_call_that_could_race_a_slow_one_waits_for_it() {
             making,
             "git config user.name >/dev/null"
         ));
+        // The guard then cannot tell which filesystem a path is on.
+        let blind = "cd far/a; chmod 0 /tmp; ln -s x link; chmod 1777 /tmp; cd ../..";
+        assert!(!passes(scene, far, making, blind));
         let moving = ("rename", "mv far/c/slow far/c/moved");
         assert!(!passes(scene, far, moving, "touch far/c/slow/inner/file"));
     });

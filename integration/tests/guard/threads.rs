@@ -160,30 +160,46 @@ print(len(linked) > 0)
     });
 }
 
+/// Lists the working directory in one call after another. Each keeps a rename into it waiting in the kernel.
+const LISTER: &str = r#"
+import ctypes
+def keep_listing():
+    if os.fork() == 0:
+        folder, buffer = os.open('.', os.O_RDONLY), ctypes.create_string_buffer(8 << 20)
+        while True: ctypes.CDLL(None).getdents64(folder, buffer, len(buffer)); os.lseek(folder, 0, 0)
+def make(path): os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY))
+def quietly(*acts):
+    for act, *words in acts:
+        try: act(*words)
+        except OSError: pass
+"#;
+
 #[test]
 fn a_folder_cannot_take_a_files_place_in_a_rename() {
     each_user_with_cores(|scene| {
         scene.set(json!({"filesystem": {"allowWrite": ["."], "denyWrite": ["locke[d]/*.txt"]}}));
+        scene.start_over("mkdir s; seq 8000 | xargs touch");
         let script = r#"
-os.mkdir('folder'); open('folder/a.txt', 'w').close()
-moved = []
+moved, is_done = [], False
 def move(n):
-    os.close(os.open('name', os.O_CREAT | os.O_EXCL | os.O_WRONLY))
-    os.rename('name', 'locked'); moved.append(n); os.unlink('locked')
-def swap(n):
-    try: os.unlink('name')
-    except OSError: pass
-    os.rename('folder', 'name'); os.rename('name', 'folder')
-load()
-race(1500, move, swap)
+    make('s/name'); os.rename('s/name', 'locked'); moved.append(n)
+    quietly((os.unlink, 'locked'), (os.rmdir, 'locked'))
+def swap():
+    while not is_done:
+        quietly((os.unlink, 's/name'), (os.mkdir, 's/name'), (make, 's/name/a.txt')); time.sleep(0.002)
+        quietly((os.unlink, 's/name/a.txt'), (os.rmdir, 's/name')); time.sleep(0.001)
+load(); keep_listing(); (swapper := threading.Thread(target=swap)).start()
+for _ in range(300):
+    if len(moved) < 150 and not os.path.isdir('locked'): race(50, move)
+is_done = True; swapper.join()
 print(len(moved) > 0, os.path.exists('locked/a.txt'))
 "#;
-        assert_eq!(python(scene, script), "True False");
+        assert_eq!(python(scene, &format!("{LISTER}{script}")), "True False");
     });
 }
 
 #[test]
-fn withdrawing_a_file_from_a_caller_without_room_removes_no_other() {
+fn a_caller_without_a_free_descriptor_removes_no_file_of_anothers() {
     each_user_with_cores(|scene| {
         let script = r#"
 import resource
@@ -194,8 +210,12 @@ if (child := os.fork()) == 0:
         try: os.open('name', os.O_CREAT | os.O_EXCL | os.O_WRONLY)
         except OSError: pass
 lost = 0
-for n in range(5000):
+for n in range(2000):
     os.close(os.open('own', os.O_CREAT | os.O_EXCL | os.O_WRONLY)); os.rename('own', 'name')
+    try: os.unlink('name')
+    except FileNotFoundError: lost += 1
+for n in range(2000):
+    file = os.open('name', os.O_CREAT | os.O_WRONLY); os.write(file, b'x'); os.close(file)
     try: os.unlink('name')
     except FileNotFoundError: lost += 1
 os.kill(child, 9)

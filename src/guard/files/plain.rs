@@ -12,10 +12,11 @@ use std::sync::{Arc, MutexGuard};
 
 use config_translator::policy::files::{Change, is_kernels, is_plain_name};
 use rustix::fs::{
-    AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Statx, StatxAttributes, fstat,
+    AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Statx, StatxAttributes,
     linkat, makedev, mkdirat, openat, openat2, renameat_with, unlinkat,
 };
 use rustix::io::{Errno, Result};
+use rustix::process::Resource;
 use srt_sys::seccomp::{AddFdOptions, Notification};
 
 use super::{FileId, id_in, inspect};
@@ -106,15 +107,10 @@ impl<'a> Plain<'a> {
             status: None,
             was_overtaken: Cell::new(false),
         };
-        own.attempting(|own| own.attempt(call))
-    }
-
-    /// Begins `call` again if it is overtaken. Served alone, it would overtake the next in turn.
-    fn attempting<T>(&mut self, call: impl Fn(&mut Self) -> Option<T>) -> Option<T> {
+        // Served alone, it would overtake the next in turn.
         for _ in 0..ATTEMPTS {
-            self.began = self.order.now();
-            match call(self) {
-                None if self.was_overtaken.take() => {}
+            match own.attempt(call) {
+                None if own.was_overtaken.take() => own.began = order.now(),
                 served => return served,
             }
         }
@@ -239,36 +235,24 @@ impl<'a> Plain<'a> {
         if entry.slash || !(is_exclusive || entry.status().is_ok_and(|found| found.is_none())) {
             return None;
         }
+        self.has_room().filter(|has_room| *has_room)?;
         let permit = self.permit_making(&entry, FileType::RegularFile)?;
         // Another call may have given the name to a file that is linked from outside.
         let ours = OFlags::EXCL | OFlags::CLOEXEC | OFlags::NOCTTY;
         let made = openat(&entry.folder, &entry.name, flags | ours, mode);
         drop(permit.end());
-        let file = match made {
-            Err(Errno::EXIST) if !is_exclusive => return None,
-            Err(errno) => return Some(Err(errno)),
-            Ok(file) => file,
-        };
         let options = AddFdOptions::new(flags.contains(OFlags::CLOEXEC));
-        let given = self.source.listener.give(self.id, file.as_fd(), options);
-        if given == Err(Errno::MFILE) {
-            self.attempting(|own| own.withdraw(&entry, &file));
+        match made {
+            Err(Errno::EXIST) if !is_exclusive => None,
+            made => Some(made.map(|file| Reply::File(file, options))),
         }
-        Some(given.map(|number| Reply::Value(number.into())))
     }
 
-    /// Removes a new file for which the caller has no room. The kernel would not have made it.
-    fn withdraw(&self, entry: &Entry, file: &OwnedFd) -> Option<Result<()>> {
-        let (named, own) = (
-            bearer(entry).ok()?,
-            inspect(file.as_fd(), "".as_ref()).ok()?,
-        );
-        let is_unused = id_in(&named) == id_in(&own) && fstat(file).ok()?.st_size == 0;
-        let inodes = is_unused.then_some([Some(own.stx_ino), None])?;
-        let permit = self.permit(&[(entry, Change::Remove)], inodes)?;
-        let removed = unlinkat(&entry.folder, &entry.name, AtFlags::empty());
-        drop(permit.end());
-        Some(removed)
+    /// Whether the caller's table of descriptors can still grow. If not, a new file may have to be removed again.
+    fn has_room(&mut self) -> Option<bool> {
+        let [limit, _] =
+            srt_sys::process::limits(self.caller.thread, Resource::Nofile as u32).ok()?;
+        Some(u64::from(self.status()?.numbers("FDSize").next()?) < limit)
     }
 
     fn make_folder(&mut self, at: At, mode: Mode) -> Option<Result<Reply>> {

@@ -7,14 +7,19 @@ use std::path::{Path, PathBuf};
 use config_translator::policy::files::{fold, is_plain_name};
 use config_translator::policy::git::Part;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+use rustix::io::Errno;
 
 use crate::lookup::Entry;
 use crate::order::Act;
 use crate::request::Request;
 
-/// It does not ask the filesystem.
+/// That of the folder above, for one that a rename is about to bring. It does not ask the filesystem.
 fn device(folder: &Path) -> Option<(u32, u32)> {
-    let found = statx(CWD, folder, AtFlags::STATX_DONT_SYNC, StatxFlags::empty()).ok()?;
+    let find = |at| statx(CWD, at, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
+    let mut found = folder.ancestors().map(find);
+    let found = found
+        .find(|found| !matches!(found, Err(Errno::NOENT)))?
+        .ok()?;
     Some((found.stx_dev_major, found.stx_dev_minor))
 }
 
@@ -45,7 +50,7 @@ impl Request<'_> {
     pub(super) fn could_race(&self, path: &Path) -> bool {
         let is_apart = |act: &Act| {
             let folder = folder_of(act);
-            let is_apart = path.ancestors().skip(1).find_map(device)? != device(&folder)?
+            let is_apart = device(path.parent()?)? != device(&folder)?
                 && !is_within(&folder.read_link().ok()?, path)
                 && !(act.names.iter()).any(|name| is_within(path, name) || is_within(name, path));
             Some(is_apart)

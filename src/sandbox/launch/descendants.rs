@@ -1,5 +1,6 @@
 //! Ending every process of the workload.
 
+use std::collections::HashSet;
 use std::fs;
 
 use nix::sys::signal::{Signal, kill};
@@ -32,29 +33,71 @@ pub fn end_all() {
     }
 }
 
-/// By this process's own numbering, which is not that of `/proc` if that is an outer namespace's.
+/// For the killed `init` of a pid namespace. The kernel ends the rest only after init's last thread, which
+/// may wait for a FUSE server. Says whether `/proc` showed init.
+pub fn end_beneath(init: i32) -> bool {
+    let (mut killed, own) = (HashSet::new(), numbers("self", "NSpid:").first().copied());
+    loop {
+        let (all, before) = (processes(), killed.len());
+        let is_init =
+            |process: &&Process| process.pid.as_raw() == init && Some(process.parent) == own;
+        let Some(init) = all.iter().find(is_init) else {
+            return false;
+        };
+        let mut parents = HashSet::from([init.number]);
+        while let Some(child) = (all.iter())
+            .find(|process| parents.contains(&process.parent) && !parents.contains(&process.number))
+        {
+            parents.insert(child.number);
+            if killed.insert(child.pid) {
+                let _ = kill(child.pid, Signal::SIGKILL);
+            }
+        }
+        if killed.len() == before {
+            return true;
+        }
+    }
+}
+
 fn children() -> Vec<Pid> {
-    let numbers = |process: &str, key: &str| -> Vec<i32> {
-        let status = fs::read(format!("/proc/{process}/status")).unwrap_or_default();
-        let status = String::from_utf8_lossy(&status);
-        let line = status
-            .split('\n')
-            .find_map(|line| line.strip_prefix(key))
-            .unwrap_or_default();
-        line.split_whitespace()
-            .filter_map(|word| word.parse().ok())
-            .collect()
-    };
     let own = numbers("self", "NSpid:");
+    let all = processes().into_iter();
+    all.filter(|process| Some(&process.parent) == own.first())
+        .map(|process| process.pid)
+        .collect()
+}
+
+struct Process {
+    /// By this process's own numbering, which is not that of `/proc` if that is an outer namespace's.
+    pid: Pid,
+    /// These two are by that of `/proc`.
+    number: i32,
+    parent: i32,
+}
+
+fn processes() -> Vec<Process> {
+    let depth = numbers("self", "NSpid:").len();
+    let describe = |name: String| {
+        Some(Process {
+            number: name.parse().ok()?,
+            parent: *numbers(&name, "PPid:").first()?,
+            pid: Pid::from_raw(*numbers(&name, "NSpid:").get(depth.checked_sub(1)?)?),
+        })
+    };
     let listed = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let processes = listed
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .filter(|name| name.parse::<u32>().is_ok());
-    let ours = processes.filter(|process| {
-        own.first()
-            .is_some_and(|own| numbers(process, "PPid:") == [*own])
-    });
-    ours.filter_map(|process| numbers(&process, "NSpid:").get(own.len() - 1).copied())
-        .map(Pid::from_raw)
+    listed
+        .filter_map(|entry| describe(entry.file_name().into_string().ok()?))
+        .collect()
+}
+
+fn numbers(process: &str, key: &str) -> Vec<i32> {
+    let status = fs::read(format!("/proc/{process}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let line = status
+        .split('\n')
+        .find_map(|line| line.strip_prefix(key))
+        .unwrap_or_default();
+    line.split_whitespace()
+        .filter_map(|word| word.parse().ok())
         .collect()
 }

@@ -19,6 +19,7 @@ use srt_proxy::Proxy;
 use srt_proxy::listeners::Listeners;
 use srt_sys::channel::Channel;
 use srt_sys::link::Cause;
+use srt_sys::poll::is_ready_within;
 
 use super::detach::Ready;
 use super::job::Job;
@@ -37,8 +38,9 @@ use crate::options::RunOptions;
 
 const ENDING: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
 
-/// How long init may take to end once it is killed.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long init usually takes to end once it is killed, and how much longer it is waited for.
+const USUAL_END: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Our child, which is ended when this is dropped.
 struct Init {
@@ -73,9 +75,13 @@ impl Drop for Init {
         let _ = kill_process(self.pid, rustix::process::Signal::KILL);
         if self.is_awaited || !self.has_ended {
             // Not even SIGKILL ends a call that a FUSE server has begun.
-            let has_gone = pidfd_open(self.pid, PidfdFlags::empty())
-                .map(|init| srt_sys::poll::is_ready_within(init, PATIENCE));
-            if has_gone != Ok(false) {
+            let is_stuck = pidfd_open(self.pid, PidfdFlags::empty()).is_ok_and(|init| {
+                self.has_namespaces
+                    && !is_ready_within(&init, USUAL_END)
+                    && descendants::end_beneath(self.pid.as_raw_pid())
+                    && !is_ready_within(&init, PATIENCE)
+            });
+            if !is_stuck {
                 let _ = waitpid(Some(self.pid), WaitOptions::empty());
             }
         }
