@@ -149,11 +149,16 @@ fn a_write_root_with_a_slow_call_is_not_scanned_meanwhile() {
 #[test]
 fn a_stream_of_slow_calls_starves_no_other() {
     each_user_with_fuse(|scene, _| {
-        let script = "for n in 1 2 3 4; do mkdir far/$n; \
-            (while [ ! -e done ]; do mkdir far/$n/tardy; rmdir far/$n/tardy; done) & done; \
-            sleep 0.3; echo more >> far/slow.old; touch done; wait";
-        scene.set(json!({"filesystem": {"allowWrite": ["."]}, "resources": {"timeout": "60s"}}));
-        scene.inside(script).ok();
+        let script = r#"
+import os, threading, time
+def churn(path):
+    while True: os.mkdir(path); os.rmdir(path)
+for n in range(8): os.mkdir(f'far/{n}')
+for n in range(8): threading.Thread(target=churn, args=[f'far/{n}/tardy'], daemon=True).start()
+time.sleep(0.3); open('far/slow.old', 'a').close(); os._exit(0)
+"#;
+        scene.set(json!({"filesystem": {"allowWrite": ["."]}, "resources": {"timeout": "30s"}}));
+        scene.srt().args(["python3", "-c", script]).run().ok();
     });
 }
 
@@ -173,7 +178,8 @@ fn nor_does_one_that_holds_up_the_whole_guard() {
         scene.set(json!({"filesystem": {"allowWrite": ["."]}, "resources": {"timeout": "3s"}}));
         scene.outside("mkdir ../backing/slow").ok();
         let slow = "trap '' TERM; mkdir far/slow/objects";
-        let mut running = far.stall(("mkdir", slow), "(sleep 1000; true) & sleep 1000");
+        let mut running = far.stall(("mkdir", slow), "(echo started; sleep 1000; true); true");
+        assert_eq!(running.hear(), "started");
         let processes = descendants(running.pid());
         let is_workload = |pid: &&Pid| {
             std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "sh\n")
@@ -219,8 +225,13 @@ fn a_call_that_could_race_a_slow_one_waits_for_it() {
             "git config user.name >/dev/null"
         ));
         // The guard then cannot tell which filesystem a path is on.
-        let blind = "cd far/a; chmod 0 /tmp; ln -s x link; chmod 1777 /tmp; cd ../..";
-        assert!(!passes(scene, far, making, blind));
+        let blind = ("create", "chmod 0 /tmp; touch far/a/b/slow.blind");
+        let mut running = far.stall(blind, "ln -s x far/a/link & sleep 1; echo waited; wait");
+        assert_eq!(running.hear(), "waited");
+        assert!(!scene.has("../backing/a/link"));
+        far.answer();
+        running.end();
+        assert!(scene.has("../backing/a/link"));
         let moving = ("rename", "mv far/c/slow far/c/moved");
         assert!(!passes(scene, far, moving, "touch far/c/slow/inner/file"));
     });
