@@ -137,6 +137,7 @@ SECTIONS { .text.start : { *(
 .text*._RNvXs9_NtNtNtCs*_4core3fmt3num3implNtB9_7Display3fmt
 .text*._RNvXsB_NtCs*_3std2fsNtB5_7ReadDirNtNtNtNtCs*_4core4iter6traits8iterator8Iterator4next
 .text*._RNvXsC_NtNtCs*_4core3fmt3numyNtB7_8LowerHex3fmt
+.text*._RNvXsZ_NtCs*_5alloc6stringNtB5_6StringNtNtCs*_4core3fmt5Write10write_char
 .text*._RNvXsZ_NtCs*_5alloc6stringNtB5_6StringNtNtCs*_4core3fmt5Write9write_str
 .text*._RNvXsZ_NtCs*_5alloc6stringNtB5_6StringNtNtCs*_4core3fmt5Write9write_str*
 .text*._RNvXs_NtCs*_3std4timeNtB4_7InstantINtNtNtCs*_4core3ops5arith3AddNtNtBN_4time8DurationE3add
@@ -180,7 +181,6 @@ SECTIONS { .text.start : { *(
 .text*._ZN106_$LT$core..iter..adapters..chain..Chain$LT$A$C$B$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$9size_hint*
 .text*._ZN108_$LT$alloc..collections..btree..map..Iter$LT$K$C$V$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 .text*._ZN108_$LT$core..iter..adapters..filter..Filter$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
-.text*._ZN109_$LT$alloc..collections..vec_deque..iter..Iter$LT$T$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$8try_fold*
 .text*._ZN10serde_core2de5impls79_$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$alloc..string..String$GT$11deserialize*
 .text*._ZN10serde_core2de5impls82_$LT$impl$u20$serde_core..de..Deserialize$u20$for$u20$alloc..vec..Vec$LT$T$GT$$GT$11deserialize*
 .text*._ZN10serde_core3ser12SerializeMap15serialize_entry*
@@ -202,6 +202,7 @@ SECTIONS { .text.start : { *(
 .text*._ZN10serde_json4read9SliceRead14skip_to_escape*
 .text*._ZN10serde_json4read9SliceRead19skip_to_escape_slow*
 .text*._ZN111_$LT$alloc..vec..Vec$LT$T$GT$$u20$as$u20$alloc..vec..spec_from_iter_nested..SpecFromIterNested$LT$T$C$I$GT$$GT$9from_iter*
+.text*._ZN113_$LT$core..iter..adapters..map_while..MapWhile$LT$I$C$P$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 .text*._ZN113_$LT$core..ops..try_trait..Wrapped$LT$T$C$A$C$F$GT$$u20$as$u20$core..ops..function..FnMut$LT$$LP$A$C$$RP$$GT$$GT$8call_mut*
 .text*._ZN114_$LT$core..iter..adapters..flatten..FlatMap$LT$I$C$U$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
 .text*._ZN115_$LT$core..iter..adapters..filter_map..FilterMap$LT$I$C$F$GT$$u20$as$u20$core..iter..traits..iterator..Iterator$GT$4next*
@@ -273,25 +274,18 @@ SECTIONS { .text.start : { *(
 .text*._ZN11srt_sandbox6launch7sidecar4Init4hear*
 .text*._ZN11srt_sandbox6launch7sidecar4Init4tell*
 .text*._ZN11srt_sandbox6launch7signals7Signals4hold*
-.text*._ZN11srt_sandbox6launch7watcher4view4View11make_folder*
 .text*._ZN11srt_sandbox6launch7watcher4view4View12is_read_only*
 .text*._ZN11srt_sandbox6launch7watcher4view4View4open*
-.text*._ZN11srt_sandbox6launch7watcher4view4View5visit*
-.text*._ZN11srt_sandbox6launch7watcher4view4View6attach*
 .text*._ZN11srt_sandbox6launch7watcher4view4View6is_own*
 .text*._ZN11srt_sandbox6launch7watcher4view4View6status*
-.text*._ZN11srt_sandbox6launch7watcher4view4View8writable*
 .text*._ZN11srt_sandbox6launch7watcher4view4View9is_masked*
 .text*._ZN11srt_sandbox6launch7watcher4view5names*
-.text*._ZN11srt_sandbox6launch7watcher4view6commit*
-.text*._ZN11srt_sandbox6launch7watcher4view6remove*
 .text*._ZN11srt_sandbox6launch7watcher4view6status*
 .text*._ZN11srt_sandbox6launch7watcher5shown10ShownFiles10backing_of*
 .text*._ZN11srt_sandbox6launch7watcher6copies6Copies5serve*
 .text*._ZN11srt_sandbox6launch7watcher6copies6Copies6finish*
 .text*._ZN11srt_sandbox6launch7watcher6follow8Follower11remount_for28_$u7b$$u7b$closure$u7d$$u7d$*
 .text*._ZN11srt_sandbox6launch7watcher6follow8Follower12mask_matches*
-.text*._ZN11srt_sandbox6launch7watcher6follow8Follower4hear28_$u7b$$u7b$closure$u7d$$u7d$*
 .text*._ZN11srt_sandbox6launch7watcher6follow8Follower6replan*
 .text*._ZN11srt_sandbox6launch7watcher6follow8Follower7remount*
 .text*._ZN11srt_sandbox6launch7watcher7Watcher5start28_$u7b$$u7b$closure$u7d$$u7d$28_$u7b$$u7b$closure$u7d$$u7d$*
@@ -479,9 +473,7 @@ SECTIONS { .text.start : { *(
 .text*._ZN17config_translator6policy5files6copies4stem*
 .text*._ZN17config_translator6policy5files6copies4stem28_$u7b$$u7b$closure$u7d$$u7d$*
 .text*._ZN17config_translator6policy5files6copies9originals*
-.text*._ZN17config_translator6policy5files6expand11GlobScanner7examine*
 .text*._ZN17config_translator6policy5files6expand6expand*
-.text*._ZN17config_translator6policy5files6expand7live_in*
 .text*._ZN17config_translator6policy5files6grants62_$LT$impl$u20$config_translator..policy..files..FilePolicy$GT$10asks_reads*
 .text*._ZN17config_translator6policy5files6grants62_$LT$impl$u20$config_translator..policy..files..FilePolicy$GT$12granted_root*
 .text*._ZN17config_translator6policy5files7catalog14protected_name*
@@ -605,11 +597,13 @@ SECTIONS { .text.start : { *(
 .text*._ZN4core3ptr39drop_in_place$LT$srt_proxy..Options$GT$*
 .text*._ZN4core3ptr41drop_in_place$LT$srt_proxy..Publisher$GT$*
 .text*._ZN4core3ptr42drop_in_place$LT$std..io..error..Error$GT$*
+.text*._ZN4core3ptr43drop_in_place$LT$srt_guard..order..Turn$GT$*
 .text*._ZN4core3ptr44drop_in_place$LT$oci_spec..runtime..Spec$GT$*
 .text*._ZN4core3ptr44drop_in_place$LT$srt_proxy..rules..Rules$GT$*
 .text*._ZN4core3ptr45drop_in_place$LT$jsonc_parser..ast..Value$GT$*
 .text*._ZN4core3ptr45drop_in_place$LT$serde_json..value..Value$GT$*
 .text*._ZN4core3ptr45drop_in_place$LT$srt_guard..lookup..Entry$GT$*
+.text*._ZN4core3ptr46drop_in_place$LT$srt_guard..request..Reply$GT$*
 .text*._ZN4core3ptr47drop_in_place$LT$srt_proxy..serve..Entrance$GT$*
 .text*._ZN4core3ptr47drop_in_place$LT$srt_workspace..held..Store$GT$*
 .text*._ZN4core3ptr48drop_in_place$LT$srt_guard..request..Request$GT$*
@@ -692,7 +686,6 @@ SECTIONS { .text.start : { *(
 .text*._ZN4core3ptr79drop_in_place$LT$core..option..Option$LT$srt_proxy..ssh_agent..SshAgent$GT$$GT$*
 .text*._ZN4core3ptr80drop_in_place$LT$config_translator..policy..git..environment..GitEnvironment$GT$*
 .text*._ZN4core3ptr81drop_in_place$LT$alloc..vec..Vec$LT$config_translator..settings..Settings$GT$$GT$*
-.text*._ZN4core3ptr81drop_in_place$LT$std..sync..poison..mutex..MutexGuard$LT$srt_guard..State$GT$$GT$*
 .text*._ZN4core3ptr831drop_in_place$LT$core..iter..adapters..filter_map..FilterMap$LT$core..iter..adapters..filter..Filter$LT$core..iter..adapters..chain..Chain$LT$core..iter..adapters..chain..Chain$LT$core..iter..adapters..map..Map$LT$core..iter..adapters..flatten..Flatten$LT$core..iter..adapters..flatten..Flatten$LT$core..result..IntoIter$LT$std..fs..ReadDir$GT$$GT$$GT$$C$srt_sandbox..launch..plan..ssh_configuration..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$core..iter..adapters..map..Map$LT$core..option..Iter$LT$std..path..PathBuf$GT$$C$srt_sandbox..launch..plan..ssh_configuration..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$$C$core..array..iter..IntoIter$LT$std..path..PathBuf$C$1_usize$GT$$GT$$C$srt_sandbox..launch..plan..ssh_configuration..$u7b$$u7b$closure$u7d$$u7d$$GT$$C$srt_sandbox..launch..plan..ssh_configuration..$u7b$$u7b$closure$u7d$$u7d$$GT$$GT$*
 .text*._ZN4core3ptr83drop_in_place$LT$$u5b$config_translator..policy..network..requests..Denial$u5d$$GT$*
 .text*._ZN4core3ptr83drop_in_place$LT$alloc..vec..Vec$LT$srt_proxy..credentials..secrets..Secret$GT$$GT$*
@@ -816,6 +809,7 @@ SECTIONS { .text.start : { *(
 .text*._ZN6memchr4arch6x86_646memchr10memchr_raw6detect*
 .text*._ZN6memchr4arch6x86_646memchr10memchr_raw9find_avx2*
 .text*._ZN6rustix2fs2at11_readlinkat*
+.text*._ZN6rustix2fs2at6openat*
 .text*._ZN6rustix2fs2at7mknodat*
 .text*._ZN6rustix2fs5statx6compat10statx_init*
 .text*._ZN6rustix2fs7inotify16Reader$LT$Fd$GT$4next*
@@ -868,6 +862,7 @@ SECTIONS { .text.start : { *(
 .text*._ZN7srt_sys7process12close_others*
 .text*._ZN7srt_sys7process4exit*
 .text*._ZN7srt_sys7process4fork*
+.text*._ZN7srt_sys7process6limits*
 .text*._ZN7srt_sys7process8transfer*
 .text*._ZN7srt_sys7seccomp10set_filter*
 .text*._ZN7srt_sys7seccomp18load_with_listener*
@@ -936,6 +931,7 @@ SECTIONS { .text.start : { *(
 .text*._ZN9srt_guard5files45_$LT$impl$u20$srt_guard..request..Request$GT$16opens_as_scratch*
 .text*._ZN9srt_guard5files4held45_$LT$impl$u20$srt_guard..files..FileState$GT$9take_root*
 .text*._ZN9srt_guard5files4held45_$LT$impl$u20$srt_guard..request..Request$GT$8shown_at*
+.text*._ZN9srt_guard5files4slow45_$LT$impl$u20$srt_guard..request..Request$GT$10is_stalled*
 .text*._ZN9srt_guard5files5plain5Plain13permit_making*
 .text*._ZN9srt_guard5files5plain5Plain5entry*
 .text*._ZN9srt_guard5files5plain5Plain6permit*
@@ -950,7 +946,8 @@ SECTIONS { .text.start : { *(
 .text*._ZN9srt_guard5files5scans45_$LT$impl$u20$srt_guard..request..Request$GT$20is_allowed_by_folder*
 .text*._ZN9srt_guard5files5scans45_$LT$impl$u20$srt_guard..request..Request$GT$7ask_for28_$u7b$$u7b$closure$u7d$$u7d$*
 .text*._ZN9srt_guard5files9questions45_$LT$impl$u20$srt_guard..request..Request$GT$10was_opened*
-.text*._ZN9srt_guard5order5Order5alone*
+.text*._ZN9srt_guard5order5Order16after_quick_acts*
+.text*._ZN9srt_guard5order5Order7judging*
 .text*._ZN9srt_guard6caller6Caller9read_path*
 .text*._ZN9srt_guard6domain6Domain13git_paths_mut*
 .text*._ZN9srt_guard6domain6Domain3new*
@@ -959,7 +956,6 @@ SECTIONS { .text.start : { *(
 .text*._ZN9srt_guard6lookup4peek*
 .text*._ZN9srt_guard6lookup5Entry3new*
 .text*._ZN9srt_guard6lookup5split*
-.text*._ZN9srt_guard6nested4Nest9domain_of*
 .text*._ZN9srt_guard6procfs10read_whole*
 .text*._ZN9srt_guard6procfs6Procfs5entry*
 .text*._ZN9srt_guard6procfs6Procfs5entry28_$u7b$$u7b$closure$u7d$$u7d$*
@@ -971,6 +967,7 @@ SECTIONS { .text.start : { *(
 .text*._ZN9srt_guard6procfs6Status5field*
 .text*._ZN9srt_guard6worker6Worker5serve*
 .text*._ZN9srt_guard7replies6Source4send*
+.text*._ZN9srt_guard7request7Request3new*
 .text*._ZN9srt_guard7threads4Load4note*
 .text*._ZN9srt_guard8identity10Identities12assume_umask*
 .text*._ZN9srt_guard8identity10Identities14without_status*

@@ -100,7 +100,7 @@ pub struct Request<'a> {
 /// What has become of a call.
 pub enum Outcome {
     Ended,
-    Parked(Parked),
+    Parked(Box<Parked>),
     /// Nothing, since it could race a slow act.
     Behind,
 }
@@ -180,7 +180,7 @@ impl<'a> Request<'a> {
         }
         match source.send(id, reply) {
             Some(wait) if has_room => {
-                return Outcome::Parked(Parked::new(Arc::clone(source), self, wait));
+                return Outcome::Parked(Parked::new(Arc::clone(source), self, wait).into());
             }
             Some(_) => drop(source.send(id, Err(Errno::AGAIN))),
             None => {}

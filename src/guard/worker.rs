@@ -143,7 +143,7 @@ impl Worker {
                 }
             }
             Outcome::Parked(parked) => {
-                state.parked.push(parked);
+                state.parked.push(*parked);
                 has_news = true;
             }
         }
