@@ -135,7 +135,7 @@ impl Bundle {
         self.rootfs == Path::new("/")
     }
 
-    /// The SELinux label of what is mounted for it.
+    /// The SELinux label of what is mounted for it. Ask on the host: inside, SELinux seems to be off.
     pub fn mount_label(&self) -> Option<&str> {
         self.linux
             .mount_label()

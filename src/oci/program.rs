@@ -43,8 +43,10 @@ impl<'a> Program<'a> {
             .find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
     }
 
-    /// Fills in what depends on the container's files, and hands its stdio to its user.
+    /// Fills in what depends on the container's files, hands its stdio to its user, and names its label.
     pub fn settle(&mut self) -> Result<()> {
+        // Not later: until `execve` this process has the runtime's label, which the guard may not inspect.
+        super::selinux::set("exec", &self.process)?;
         let uid = self.process.user().uid();
         if self.variable("HOME").is_none_or(str::is_empty) {
             let home = account::find(uid)
@@ -126,7 +128,6 @@ impl<'a> Program<'a> {
     pub fn drop_rights(&self) -> Result<PathBuf> {
         // As in runc, a folder that only the runtime may enter can still be the working directory.
         let located = self.locate();
-        super::selinux::set("exec", &self.process)?;
         if self.process.no_new_privileges() == Some(true) {
             thread::set_no_new_privs(true)?;
         } else if let Some(filter) = self.filter {

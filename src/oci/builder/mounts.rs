@@ -9,6 +9,7 @@ use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use rustix::mount::MountAttrFlags;
 use srt_sandbox::cgroup;
 use srt_sandbox::cgroup::Cgroup;
+use srt_sandbox::launch::mounts::trees;
 use srt_sys::procfs::is_rootless;
 
 use super::idmap::Mapping;
@@ -295,6 +296,8 @@ impl Mounts {
                     .with_context(|| format!("mounts: {}", path.display()))?;
             }
         }
+        self.label_masks(root.as_fd())
+            .context("linux.mountLabel: linux.maskedPaths")?;
         // If it cannot be made, entering it fails with the cause. A link of /proc is not followed,
         // since it could lead to the host.
         if open(root.as_fd(), cwd, OFlags::PATH).is_err() {
@@ -309,6 +312,19 @@ impl Mounts {
         if self.read_only_root {
             srt_sys::mount::restrict(root.as_fd(), MountAttrFlags::MOUNT_ATTR_RDONLY, false)
                 .context("root.readonly")?;
+        }
+        Ok(())
+    }
+
+    /// libcontainer's masks have the runtime's label, so listing one would fail rather than show nothing.
+    fn label_masks(&self, root: BorrowedFd<'_>) -> rustix::io::Result<()> {
+        let Some(label) = &self.label else {
+            return Ok(());
+        };
+        let folder = |path: &String| open(root, path.as_ref(), OFlags::PATH | OFlags::DIRECTORY);
+        for mask in self.masked.iter().flat_map(folder) {
+            let empty = trees::make("tmpfs", trees::INERT, &[&format!("context={label}")])?;
+            trees::move_onto(&empty, &mask)?;
         }
         Ok(())
     }

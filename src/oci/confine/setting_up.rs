@@ -79,7 +79,7 @@ pub fn set_up(
     bundle: &Bundle,
     program: &Program<'_>,
 ) -> Result<SetUp> {
-    mounts::label_with(bundle.mount_label());
+    mounts::label_with(plan.mount_label.as_deref());
     let (mut layers, process) = (plan.layers.stack(), &program.process);
     spare_pause(bundle, &mut layers);
     let mut context = Context::new(
