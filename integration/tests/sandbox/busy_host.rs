@@ -383,6 +383,8 @@ fn without_namespaces_what_the_host_makes_later_is_refused() {
         assert_eq!(shell.ask("cat a/open"), "secret");
         // openat2, with RESOLVE_NO_SYMLINKS.
         let open = |path| format!("probe call 437 -100 {path} words:0,0,4 24");
-        assert!(shell.can(&open("a/open")) && !shell.can(&open("a/.env")));
+        assert!(!shell.can(&open("a/.env")));
+        // Before Landlock's ABI 3 the call is refused whatever it names.
+        assert_eq!(shell.can(&open("a/open")), srt_sys::landlock::abi() >= 3);
     });
 }

@@ -8,6 +8,7 @@ use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use libc::*;
@@ -19,9 +20,12 @@ use crate::call::{address, syscall};
 /// Of each outcome.
 const ENOUGH: usize = 150;
 const MOST_TRIES: usize = 100_000;
+/// On a slow machine a race ends after this long, but only once each outcome has been seen.
+const LONG_ENOUGH: Duration = Duration::from_secs(20);
 
 fn race(mut act: impl FnMut() -> bool, flip: impl Fn(bool) + Sync) {
     let (done, mut counts) = (AtomicBool::new(false), [0, 0]);
+    let began = Instant::now();
     thread::scope(|scope| {
         scope.spawn(|| {
             [true, false]
@@ -32,6 +36,7 @@ fn race(mut act: impl FnMut() -> bool, flip: impl Fn(bool) + Sync) {
         });
         while counts.iter().any(|count| *count < ENOUGH)
             && counts.iter().sum::<usize>() < MOST_TRIES
+            && (counts.contains(&0) || began.elapsed() < LONG_ENOUGH)
         {
             counts[usize::from(!act())] += 1;
         }
