@@ -11,7 +11,7 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use config_translator::policy::network::{NetworkPolicy, Parents};
@@ -34,7 +34,7 @@ use srt_sandbox::launch::{confine, helper};
 use srt_sandbox::logs::Recorder;
 use srt_sys::channel::Channel;
 use srt_sys::identity::{Identity, Process};
-use srt_sys::link::{Link, Listener};
+use srt_sys::link::{Failure, Link, Listener};
 use srt_sys::procfs::is_rootless;
 
 use super::cluster::Follower;
@@ -88,7 +88,8 @@ pub fn start(container: &mut Container, first: Link, tether: Option<&Process>) -
             &first,
             &init,
             (sibling.as_ref(), log.as_ref()),
-        )?;
+        )
+        .map_err(|error| first_cause(&first, error))?;
         let inner = sidecar
             .entry
             .namespaces
@@ -100,7 +101,9 @@ pub fn start(container: &mut Container, first: Link, tether: Option<&Process>) -
                 .transpose()?,
             &[],
         )?;
-        first.release()?;
+        first
+            .release()
+            .map_err(|error| first_cause(&first, error))?;
         sidecar.serve(&first, starter, tether.unwrap_or(&init));
         Ok(())
     })?;
@@ -119,6 +122,19 @@ pub fn start(container: &mut Container, first: Link, tether: Option<&Process>) -
     link.next::<()>()?;
     drop((siblings, log));
     podman::declare_ports(&plan.podman, container)
+}
+
+/// The guard sets itself up beside the sidecar. If it has failed, `error` only follows from that.
+fn first_cause(guard: &Link, error: anyhow::Error) -> anyhow::Error {
+    let has_spoken = srt_sys::poll::wait([guard.as_fd()], Some(Instant::now()))
+        .is_ok_and(|ready| !ready[0].is_empty());
+    if !has_spoken || error.is::<Failure>() {
+        return error;
+    }
+    let reason = guard.next::<()>().err();
+    reason
+        .filter(|reason| reason.is::<Failure>())
+        .unwrap_or(error)
 }
 
 struct Sidecar<'a> {
@@ -316,4 +332,21 @@ fn channels(fds: Vec<OwnedFd>) -> Result<(Channel, Channel, Vec<OwnedFd>)> {
         bail!("the sidecar has too many open files");
     };
     Ok((first.into(), second.into(), fds.collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn the_guards_failure_is_reported_in_place_of_what_followed_from_it() {
+        let (guard, sidecar) = Link::pair().unwrap();
+        assert_eq!(first_cause(&sidecar, anyhow!("own")).to_string(), "own");
+        guard.fail(&anyhow!("no label"));
+        drop(guard);
+        let broken = sidecar.release().unwrap_err();
+        assert_eq!(first_cause(&sidecar, broken).to_string(), "no label");
+    }
 }
