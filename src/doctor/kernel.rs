@@ -14,15 +14,28 @@ use super::Check;
 
 const APPARMOR_RESTRICTS: &str = "kernel/apparmor_restrict_unprivileged_userns";
 
+/// It fails on a kernel that is too old for every mode, where no other check's fix would help.
+pub fn age() -> Check {
+    const NAME: &str = "kernel";
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    // Landlock is the newer of the two, and gVisor has advice of its own.
+    if srt_oci::kernel::can_change_mounts() || srt_sys::landlock::abi() > 0 || is_gvisor() {
+        return Check::pass(NAME, format!("Linux {release}"));
+    }
+    Check::fail(
+        NAME,
+        format!(
+            "Linux {release} has neither mount_setattr nor Landlock, so no mode and no container works"
+        ),
+        "use Linux 5.14 or later",
+    )
+}
+
 pub fn checks() -> Vec<Check> {
-    let release = rustix::system::uname()
-        .release()
-        .to_string_lossy()
-        .into_owned();
     let namespaces = user_namespaces();
     let apparmor = apparmor(namespaces.ok);
     vec![
-        Check::pass("kernel", format!("Linux {release}")),
         namespaces,
         apparmor,
         landlock(),

@@ -49,12 +49,21 @@ enum Level {
     None,
 }
 
-/// Prints the report. The status is 0 if a sandbox can run.
-pub fn run(json: bool) -> Result<u8> {
-    let mut checks = kernel::checks();
+fn examine() -> Result<(Level, Vec<Check>)> {
+    let mut checks = vec![kernel::age()];
+    if !checks[0].ok {
+        return Ok((Level::None, checks));
+    }
+    checks.extend(kernel::checks());
     checks.extend(engines::checks());
     let (level, trials) = trial::run()?;
     checks.extend(trials);
+    Ok((level, checks))
+}
+
+/// Prints the report. The status is 0 if a sandbox can run.
+pub fn run(json: bool) -> Result<u8> {
+    let (level, checks) = examine()?;
     let mut output = std::io::stdout().lock();
     if json {
         writeln!(

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use srt_sandbox::cgroup::{Cgroup, Resources};
 use srt_sandbox::launch::{limits, terminal};
@@ -22,7 +22,7 @@ use super::seccomp_agent::SeccompAgent;
 use super::spawn::Place;
 use super::state::{Container, Record, Root, Status};
 use super::template::Template;
-use super::{capabilities, hooks, init, net_devices, seal, spawn, systemd};
+use super::{capabilities, hooks, init, kernel, net_devices, seal, spawn, systemd};
 
 #[derive(Debug)]
 pub struct Creation<'a> {
@@ -80,6 +80,10 @@ impl Creation<'_> {
     }
 
     fn make(&self, root: &Root) -> Result<(Container, Pid, Attachment)> {
+        ensure!(
+            kernel::can_change_mounts(),
+            "the kernel has no mount_setattr, which every container needs; use Linux 5.14 or later"
+        );
         let mut bundle = Bundle::load(self.bundle)?;
         if !bundle.is_host() {
             seal::ensure()?;

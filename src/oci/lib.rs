@@ -20,6 +20,7 @@ mod exec;
 mod hooks;
 
 mod init;
+pub mod kernel;
 mod kill;
 mod limits;
 

@@ -54,3 +54,32 @@ fn without_landlock_the_guard_still_judges_each_write() {
             .ok();
     });
 }
+
+#[test]
+fn a_kernel_too_old_for_every_mode_is_named_as_the_cause() {
+    each_user(|scene| {
+        scene.set(json!({"filesystem": {"allowWrite": ["."]}, "enableWeakerNestedSandbox": true}));
+        let (old, newer) = ("no-landlock,no-setattr", "no-landlock");
+        let doctor =
+            |condition| scene.outside(&format!("probe under {condition} srt-runtime doctor"));
+        let report = doctor(old);
+        let advice = &report.exits(1).stdout;
+        assert!(
+            advice.contains("fix: use Linux 5.14") && !advice.contains("enableWeaker"),
+            "{advice}"
+        );
+        doctor(newer).prints("enableWeaker");
+
+        under(scene, old, "touch ran").exits(125);
+        let run = "srt-runtime --root ../state run ../box";
+        scene
+            .outside("srt-runtime bundle -s ../settings.json -o ../box -- touch ran")
+            .ok();
+        scene
+            .outside(&format!("probe under no-setattr {run}"))
+            .says("use Linux 5.14");
+        assert!(!scene.has("ran"));
+        scene.outside(run).ok();
+        assert!(scene.has("ran"));
+    });
+}

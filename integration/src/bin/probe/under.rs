@@ -54,6 +54,8 @@ pub fn run(conditions: &str, command: &[&str]) -> io::Result<()> {
                 SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV.try_into().ok(),
                 EINVAL,
             )),
+            // As before Linux 5.12.
+            "no-setattr" => program.extend(refusal(SYS_mount_setattr, None, ENOSYS)),
             "no-getfd" => program.extend(refusal(SYS_pidfd_getfd, None, EPERM)),
             "no-landlock" => program.extend(refusal(SYS_landlock_create_ruleset, None, EOPNOTSUPP)),
             other => panic!("no condition is named {other}"),
