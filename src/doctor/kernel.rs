@@ -20,7 +20,7 @@ pub fn age() -> Check {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
     // Landlock is the newer of the two, and gVisor has advice of its own.
-    if srt_oci::kernel::can_change_mounts() || srt_sys::landlock::abi() > 0 || is_gvisor() {
+    if srt_sys::mount::has_setattr() || srt_sys::landlock::abi() > 0 || is_gvisor() {
         return Check::pass(NAME, format!("Linux {release}"));
     }
     Check::fail(

@@ -22,7 +22,7 @@ use super::seccomp_agent::SeccompAgent;
 use super::spawn::Place;
 use super::state::{Container, Record, Root, Status};
 use super::template::Template;
-use super::{capabilities, hooks, init, kernel, net_devices, seal, spawn, systemd};
+use super::{capabilities, hooks, init, net_devices, seal, spawn, systemd};
 
 #[derive(Debug)]
 pub struct Creation<'a> {
@@ -81,7 +81,7 @@ impl Creation<'_> {
 
     fn make(&self, root: &Root) -> Result<(Container, Pid, Attachment)> {
         ensure!(
-            kernel::can_change_mounts(),
+            srt_sys::mount::has_setattr(),
             "the kernel has no mount_setattr, which every container needs; use Linux 5.14 or later"
         );
         let mut bundle = Bundle::load(self.bundle)?;

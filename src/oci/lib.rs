@@ -20,7 +20,6 @@ mod exec;
 mod hooks;
 
 mod init;
-pub mod kernel;
 mod kill;
 mod limits;
 

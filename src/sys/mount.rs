@@ -2,10 +2,16 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use rustix::mount::MountAttrFlags;
 
 use super::check;
+
+/// Whether the kernel has the call, with which every mount is finished. Linux has had it since 5.12.
+pub fn has_setattr() -> bool {
+    // With no flag to add, the call changes nothing.
+    restrict(rustix::fs::CWD, MountAttrFlags::empty(), false) != Err(Errno::NOSYS)
+}
 
 /// Adds `flags` to the mount whose root is `mount`, and if `recursive` to every mount beneath it.
 pub fn restrict(mount: BorrowedFd<'_>, flags: MountAttrFlags, recursive: bool) -> Result<()> {

@@ -70,7 +70,9 @@ fn a_kernel_too_old_for_every_mode_is_named_as_the_cause() {
         );
         doctor(newer).prints("enableWeaker");
 
-        under(scene, old, "touch ran").exits(125);
+        under(scene, old, "touch ran")
+            .exits(125)
+            .says("use Linux 5.14");
         let run = "srt-runtime --root ../state run ../box";
         scene
             .outside("srt-runtime bundle -s ../settings.json -o ../box -- touch ran")
@@ -81,5 +83,6 @@ fn a_kernel_too_old_for_every_mode_is_named_as_the_cause() {
         assert!(!scene.has("ran"));
         scene.outside(run).ok();
         assert!(scene.has("ran"));
+        under(scene, newer, "rm ran").ok();
     });
 }

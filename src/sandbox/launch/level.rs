@@ -30,6 +30,10 @@ impl Level {
         if nested::is_guarded() {
             return Ok(Self::Nested);
         }
+        ensure!(
+            srt_sys::landlock::abi() > 0 || srt_sys::mount::has_setattr(),
+            "this kernel has neither Landlock nor mount_setattr, so no mode works; use Linux 5.14 or later"
+        );
         match guard_obstacle() {
             None => Ok(Self::Full),
             Some(NO_LANDLOCK) if settings.enable_weaker_nested_sandbox => Ok(Self::Full),
