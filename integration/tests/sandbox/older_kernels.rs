@@ -18,12 +18,11 @@ fn a_call_that_a_signal_interrupts_takes_effect_once() {
         // The kernel repeats each call that the timer interrupts. No call could end between the ticks
         // of a timer that is too fast for the machine, so a slow one gets 1,000 ticks at its own pace.
         let storm = "import os, signal, time
-first, wrong, ticks = os.dup(0), 0, []
+first, wrong, ticks = os.dup(0), [], []
 def cycle(n):
-    global wrong
     for call in [lambda: os.mkdir(f'd{n}'), lambda: os.close(os.open(f'f{n}', os.O_CREAT | os.O_EXCL | os.O_WRONLY)), lambda: os.rename(f'f{n}', f'd{n}/f'), lambda: os.unlink(f'd{n}/f'), lambda: os.rmdir(f'd{n}')]:
         try: call()
-        except OSError: wrong += 1
+        except OSError as error: wrong.append(error)
 began = time.monotonic()
 for n in range(50): cycle(n)
 period = max(1e-3, (time.monotonic() - began) / 100)
@@ -31,11 +30,11 @@ signal.signal(signal.SIGALRM, lambda *_: ticks.append(1)); signal.siginterrupt(s
 for n in range(3000):
     cycle(n)
     if len(ticks) >= 1000 and time.monotonic() - began > 20: break
-signal.setitimer(0, 0); print(wrong + os.dup(0) - first - 1)";
+signal.setitimer(0, 0); print(wrong, 'leaked', os.dup(0) - first - 1)";
         scene.write("../storm.py", storm);
         assert_eq!(
             under(scene, "no-killable-wait", "python3 ../storm.py; ls").ok(),
-            "0"
+            "[] leaked 0"
         );
         under(scene, "no-killable-wait", "touch .bashrc").fails();
     });
