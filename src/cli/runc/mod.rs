@@ -56,15 +56,17 @@ fn carry_out(globals: &Globals, verb: Verb) -> Result<u8> {
         Verb::Kill { all, id, signal } => root()?.open(&id)?.kill(signal_number(&signal)?, all)?,
         Verb::Delete { force, id } => match root()?.find(&id)? {
             Some(mut container) => container.delete(force)?,
-            None if let Ok(sandbox) = root()?.registry().connect(&id) => {
-                anyhow::ensure!(
-                    force,
-                    "sandbox {id} is running; to end it and all that is in it, add --force"
-                );
-                sandbox.close()?;
-            }
-            None if force => root()?.sweep(&id)?,
-            None => root()?.open(&id)?.delete(force)?,
+            None => match root()?.registry().connect(&id) {
+                Ok(sandbox) => {
+                    anyhow::ensure!(
+                        force,
+                        "sandbox {id} is running; to end it and all that is in it, add --force"
+                    );
+                    sandbox.close()?;
+                }
+                Err(_) if force => root()?.sweep(&id)?,
+                Err(_) => root()?.open(&id)?.delete(force)?,
+            },
         },
         Verb::Exec(exec) => return exec.run(&root()?).context("exec failed"),
         Verb::List { format, quiet } => listing::containers(&root()?, format, quiet)?,
