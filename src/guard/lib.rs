@@ -25,7 +25,7 @@ mod threads;
 mod worker;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -43,6 +43,7 @@ use replies::Source;
 use request::Word;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use srt_protocol::relay::ToGuard;
 use threads::Shared;
 use worker::Worker;
@@ -53,6 +54,13 @@ pub struct Guard {
     shared: Arc<Shared>,
     /// Made for the first call.
     worker: Option<Worker>,
+}
+
+/// How many descriptors a cache may keep, if the guard's limit is not so low that calls would lack them.
+fn cache_size(usual: usize) -> usize {
+    static IS_LOW: LazyLock<bool> =
+        LazyLock::new(|| (getrlimit(Resource::Nofile).current).is_some_and(|limit| limit < 256));
+    if *IS_LOW { 1 } else { usual }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -53,7 +53,7 @@ impl Kept {
                 Err(_) => kept.remove(at),
             };
         }
-        kept.truncate(Self::MAX - 1);
+        kept.truncate(crate::cache_size(Self::MAX) - 1);
         kept.push_front((caller.number, open()?));
         act(&kept[0].1)
     }

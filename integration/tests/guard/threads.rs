@@ -63,6 +63,17 @@ os.mkdir('after')
 }
 
 #[test]
+fn many_callers_are_served_under_a_low_limit_on_descriptors() {
+    each_user(|scene| {
+        scene.set(json!({"filesystem": {"allowWrite": [".", "../store"]}}));
+        let script = "mkdir ../store; (cd ../store; mkdir $(seq 20); for n in *; do touch $n/a $n/b; done)
+            ulimit -n 48; srt -s ../settings.json sh -c 'seq 16 | xargs -P16 -I@ sh -ec \"cp -al ../store l@; cp -r ../store c@\"'
+            find . -type f | wc -l";
+        assert_eq!(scene.outside(script).ok(), "1280");
+    });
+}
+
+#[test]
 fn each_caller_keeps_its_own_umask() {
     each_user_with_cores(|scene| {
         let script = r#"

@@ -70,7 +70,7 @@ impl HostFolders {
         let (root, path) = place()?;
         let folder = beneath(&root, &path, FOLDER).ok();
         let folder = folder.filter(|folder| file_id(folder.as_fd(), "".as_ref()) == Ok(id))?;
-        kept.truncate(Self::MAX - 1);
+        kept.truncate(crate::cache_size(Self::MAX) - 1);
         kept.push_front((id, folder.into()));
         Some(Arc::clone(&kept[0].1))
     }

@@ -44,13 +44,15 @@ pub fn end_beneath(init: i32) -> bool {
         let Some(init) = all.iter().find(is_init) else {
             return false;
         };
-        let mut parents = HashSet::from([init.number]);
-        while let Some(child) = (all.iter())
-            .find(|process| parents.contains(&process.parent) && !parents.contains(&process.number))
-        {
-            parents.insert(child.number);
-            if killed.insert(child.pid) {
-                let _ = kill(child.pid, Signal::SIGKILL);
+        let (mut parents, mut known) = (HashSet::from([init.number]), 0);
+        while std::mem::replace(&mut known, parents.len()) < parents.len() {
+            for child in &all {
+                if parents.contains(&child.parent)
+                    && parents.insert(child.number)
+                    && killed.insert(child.pid)
+                {
+                    let _ = kill(child.pid, Signal::SIGKILL);
+                }
             }
         }
         if killed.len() == before {
