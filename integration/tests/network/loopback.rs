@@ -2,9 +2,11 @@
 
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
+use std::process::Command;
 
-use integration::Talk;
 use integration::hosts::MACHINE;
+use integration::{Run, Talk, descendants};
+use rustix::process::Pid;
 use serde_json::json;
 
 use crate::rig::{LISTENERS, Rig, rigged};
@@ -47,6 +49,27 @@ fn a_listener_inside_wins_and_may_have_a_port_that_is_also_dialled() {
             read _; wire tcp localhost 5432; wire tcp a.test 5432; echo; }";
         let mut running = Talk::start(&mut rig.allow(&["localhost", "a.test"]).script(script));
         assert_eq!([running.hear(), running.hear()], ["inside", "remote"]);
+    });
+}
+
+#[test]
+fn the_host_is_reached_even_if_loopbacks_refusal_is_late() {
+    rigged(|rig| {
+        serve_on_host(rig);
+        let script = "echo ready; read _; for n in 1 2 3; do wire tcp 127.0.0.1 5432; done; echo";
+        let mut running = Talk::start(&mut rig.allow(&["localhost:5432"]).script(script));
+        assert_eq!(running.hear(), "ready");
+        let is_shell = |pid: &Pid| std::fs::read(format!("/proc/{pid}/comm")).unwrap() == b"sh\n";
+        let inside = descendants(running.pid())
+            .into_iter()
+            .find(is_shell)
+            .unwrap();
+        // The bucket holds one packet, so the answer to each waits.
+        let slow = "tc qdisc add dev lo root tbf rate 40kbit burst 100 latency 5s";
+        let mut enter = Command::new("nsenter");
+        enter.arg(format!("--net=/proc/{inside}/ns/net"));
+        enter.args(slow.split(' ')).run().ok();
+        assert_eq!(running.say("go").hear(), "hosthosthost");
     });
 }
 

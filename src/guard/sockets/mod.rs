@@ -64,7 +64,7 @@ impl Connecting {
     }
 
     /// Returns whether the connection is made. Over loopback it is made or refused at once, unless
-    /// the listener's backlog is full.
+    /// the listener's backlog is full or the kernel is busy.
     fn advance(&self) -> Result<bool> {
         let flags = fcntl_getfl(&self.socket)?;
         let blocks = !flags.contains(OFlags::NONBLOCK);

@@ -1,12 +1,15 @@
 //! TCP. A listener inside the sandbox wins, and any other address is put to the proxy.
 
 use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 
 use config_translator::policy::network::PROXY_ADDRESS;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{OFlags, fcntl_getfl, fstat};
-use rustix::io::{Errno, Result};
+use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::sockopt::{ipv6_v6only, socket_domain};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, getpeername, socket_with};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -19,6 +22,10 @@ use crate::request::{Reply, Request};
 
 const INET: [u8; 2] = 2u16.to_ne_bytes();
 const INET6: [u8; 2] = 10u16.to_ne_bytes();
+const LATEST_REFUSAL: Timespec = Timespec {
+    tv_sec: 1,
+    tv_nsec: 0,
+};
 const MAX_LISTENERS: usize = 1024;
 
 /// On a shared loopback: the port and inode of each socket that began to listen inside, with the
@@ -162,7 +169,16 @@ impl Request<'_> {
                 .listening
                 .is_inside(&self.domain, address)
         {
-            match connecting.advance() {
+            let mut trial = connecting.advance();
+            // A busy kernel puts off loopback's packets, a refusal among them.
+            if matches!(trial, Ok(false) | Err(Errno::INPROGRESS))
+                && !self.has_listener(address.port())
+            {
+                let mut socket = [PollFd::new(&connecting.socket, PollFlags::OUT)];
+                let _ = retry_on_intr(|| poll(&mut socket, Some(&LATEST_REFUSAL)));
+                trial = connecting.advance();
+            }
+            match trial {
                 Err(Errno::CONNREFUSED) => {}
                 other => return connecting.reply(other?),
             }
@@ -188,6 +204,23 @@ impl Request<'_> {
             )
             .map_err(|_| Errno::NETUNREACH)?;
         Ok(Reply::Later(Wait::Dial(Dialling { socket, ticket })))
+    }
+
+    /// Whether a socket in the caller's network listens on `port`. Those come first in each table.
+    fn has_listener(&self, port: u16) -> bool {
+        let ending = format!(":{port:04X}");
+        let open = |name| self.state.procfs.entry(self.caller, name, OFlags::CLOEXEC);
+        let mut tables = ["net/tcp", "net/tcp6"].into_iter().flat_map(open);
+        tables.any(|table| {
+            let rows = BufReader::new(File::from(table)).lines().skip(1);
+            rows.map_while(
+                |row| match Vec::from_iter(row.ok()?.split_whitespace())[..] {
+                    [_, local, _, "0A", ..] => Some(local.ends_with(&ending)),
+                    _ => None,
+                },
+            )
+            .any(|is_there| is_there)
+        })
     }
 
     /// On a shared network the workload may listen only on loopback.
