@@ -296,10 +296,12 @@ fn a_faulty_policy_widens_nothing(cluster: &Cluster<'_>) {
         .ok();
     wait_for_event(cluster, "new", "denyedDomains");
     assert_eq!(field(cluster, "pod/new", ".status.phase"), "Pending");
-    assert!(
-        !reaches(cluster, "unselected", "absent.test")
-            && reaches(cluster, "unselected", "allowed.test")
-    );
+    // The change of its file rules may be restarting it.
+    eventually("the last valid policy holds", || {
+        assert!(!reaches(cluster, "unselected", "absent.test"));
+        reaches(cluster, "unselected", "allowed.test")
+    });
+    assert!(!reaches(cluster, "unselected", "absent.test"));
     // Nor does a fault keep a narrower ceiling from the Pod.
     cluster
         .apply(policy(
