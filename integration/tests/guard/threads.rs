@@ -137,38 +137,37 @@ print(len(written) > 0)
     });
 }
 
-#[test]
-fn a_link_and_a_removal_cannot_make_an_outside_file_the_sandboxs_own() {
+/// Links each of 400 files from outside while `rival` takes its name, and then writes to the new names.
+fn link_while(prepare: &str, rival: &str) {
     each_user_with_cores(|scene| {
         scene.start_over("mkdir ../store; cd ../store; for n in $(seq 0 399); do echo kept > $n; done; cp -al . $OLDPWD");
-        let script = r#"
+        let script = format!(
+            r#"
 load()
-for n in range(400): race(1, lambda _: os.link(str(n), f'{n}.new'), lambda _: os.unlink(str(n)))
+for n in range(400):
+    {prepare}
+    race(1, lambda _: os.link(str(n), f'{{n}}.new'), lambda _: {rival})
 linked = [name for name in os.listdir() if name.endswith('.new')]
 for name in linked: open(name, 'a').write('changed')
 print(len(linked) > 0)
-"#;
-        assert_eq!(python(scene, script), "True");
+"#
+        );
+        assert_eq!(python(scene, &script), "True");
         assert_eq!(scene.outside("cat ../store/* | uniq").ok(), "kept");
     });
 }
 
 #[test]
+fn a_link_and_a_removal_cannot_make_an_outside_file_the_sandboxs_own() {
+    link_while("pass", "os.unlink(str(n))");
+}
+
+#[test]
 fn a_link_and_a_rename_cannot_make_an_outside_file_the_sandboxs_own() {
-    each_user_with_cores(|scene| {
-        scene.start_over("mkdir ../store; cd ../store; for n in $(seq 0 399); do echo kept > $n; done; cp -al . $OLDPWD");
-        let script = r#"
-load()
-for n in range(400):
-    open(f'{n}.own', 'w').close()
-    race(1, lambda _: os.link(str(n), f'{n}.new'), lambda _: os.rename(f'{n}.own', str(n)))
-linked = [name for name in os.listdir() if name.endswith('.new')]
-for name in linked: open(name, 'a').write('changed')
-print(len(linked) > 0)
-"#;
-        assert_eq!(python(scene, script), "True");
-        assert_eq!(scene.outside("cat ../store/* | uniq").ok(), "kept");
-    });
+    link_while(
+        "open(f'{n}.own', 'w').close()",
+        "os.rename(f'{n}.own', str(n))",
+    );
 }
 
 /// Lists the working directory in one call after another. Each keeps a rename into it waiting in the kernel.
