@@ -16,7 +16,7 @@ use crate::request::Word;
 use crate::worker::Worker;
 use crate::{Source, State, lock, parked};
 
-/// For load. Judging is serial, and about a tenth of a call.
+/// For load. Judging is serial, and up to a third of a call.
 const MAX_BUSY: usize = 8;
 /// With those that wait for a slow call.
 const MAX_THREADS: usize = 128;
